@@ -1,0 +1,25 @@
+"""Embeddings, uncertainties and calibrated verdicts, learned from unlabelled images."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sigmaview.errors import SigmaviewError
+
+if TYPE_CHECKING:
+    from sigmaview.auditing import audit
+    from sigmaview.fitting import fit
+    from sigmaview.model import Model, load
+
+__all__ = ["Model", "SigmaviewError", "audit", "fit", "load"]
+
+_HOMES = {"Model": "model", "load": "model", "fit": "fitting", "audit": "auditing"}
+_PARTS = {"data", "detect", "evaluate", "losses", "nn", "views"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imports wait until first use, so that `sigmaview --help` does not load torch.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"sigmaview.{_HOMES[name]}"), name)
+    if name in _PARTS:
+        return importlib.import_module(f"sigmaview.{name}")
+    raise AttributeError(f"module 'sigmaview' has no attribute {name!r}")

@@ -1,0 +1,34 @@
+"""Notes and progress for the person who waits. All of it goes to standard error."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+
+def printable(text: str) -> str:
+    """Escape control characters and undecodable bytes, so that a file name cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def _silent() -> bool:
+    return os.environ.get("RANK", "0") != "0" or bool(os.environ.get("SIGMAVIEW_QUIET"))
+
+
+def note(text: str) -> None:
+    if not _silent():
+        tqdm.write(printable(text), file=sys.stderr)
+
+
+def progress(label: str, total: int, unit: str = "images", done: int = 0) -> tqdm:
+    """Return a bar with rate and time left. Work that ends within two seconds shows none."""
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        unit=f" {unit}",
+        delay=2,
+        mininterval=0.2 if sys.stderr.isatty() else 15,
+        disable=_silent(),
+        dynamic_ncols=True,
+    )
