@@ -1,0 +1,67 @@
+"""The geometry of the score distribution. Every position and size is a fraction of the chart."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+LONG_TAIL = 20  # past this ratio of greatest to median score, a linear axis squeezes most images into a bar or two
+
+
+@dataclass(frozen=True)
+class Bars:
+    counts: list[int]
+    heights: list[float]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    scored: Bars
+    flagged: Bars  # a part of `scored`, on the same scale
+    calibration: Bars
+    ticks: list[tuple[float, str]]
+    threshold: float | None
+    logarithmic: bool
+
+
+def _round_values(low: float, high: float) -> np.ndarray:
+    """Up to six evenly spaced round numbers between the bounds."""
+    decade = 10.0 ** math.floor(math.log10((high - low) / 6))
+    step = next(decade * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (decade * factor) < 6)
+    return np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
+
+
+def _bars(counts: np.ndarray, tallest: int) -> Bars:
+    # The few foreign images matter most, so a bar that holds any stays visible.
+    heights = np.where(counts > 0, np.maximum(counts / max(tallest, 1), 0.025), 0)
+    return Bars(counts.tolist(), heights.tolist())
+
+
+def histogram(scores: np.ndarray, flagged: np.ndarray, calibration: np.ndarray, threshold: float) -> Histogram | None:
+    """Bin the finite scores and the calibration scores on one axis. Return None where nothing was scored."""
+    groups = [group[np.isfinite(group)].astype(float) for group in (scores, scores[flagged], calibration)]
+    if not len(groups[0]):
+        return None
+    marks = np.array([threshold] if math.isfinite(threshold) else [])
+    values = np.concatenate([*groups, marks])
+    logarithmic = bool(values.min() > 0 and values.max() > LONG_TAIL * np.median(values))
+    if logarithmic:
+        *groups, marks, values = map(np.log10, (*groups, marks, values))
+
+    margin = max(np.ptp(values) * 0.04, np.abs(values).max() * 1e-4) if np.ptp(values) else abs(values[0]) / 2 or 1
+    low, high = values.min() - margin, values.max() + margin
+    bins = int(np.clip(2 * math.sqrt(len(values)), 20, 80))
+    scored, foreign, normal = (np.histogram(group, bins, (low, high))[0] for group in groups)
+
+    ticks = _round_values(low, high)
+    if logarithmic:
+        ticks = np.unique(np.ceil(ticks))
+        ticks = ticks[ticks <= high]
+    return Histogram(
+        scored=_bars(scored, scored.max()),
+        flagged=_bars(foreign, scored.max()),
+        calibration=_bars(normal, normal.max()),
+        ticks=[((tick - low) / (high - low), f"{10**tick if logarithmic else tick:g}") for tick in ticks],
+        threshold=(marks[0] - low) / (high - low) if len(marks) else None,
+        logarithmic=logarithmic,
+    )

@@ -1,0 +1,91 @@
+"""Findings as one HTML file that needs nothing else."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import pyarrow as pa
+
+from sigmaview.files import replacing
+from sigmaview.report.embedding_map import flatten
+from sigmaview.report.findings import Exhibit, Findings
+from sigmaview.report.histogram import histogram
+from sigmaview.report.pictures import Album, with_heat
+
+SCRIPTS = ("rows.js", "cards.js", "map.js", "table.js", "duplicates.js")  # each may use those before it
+
+
+def _source(name: str) -> str:
+    return (files("sigmaview.report") / "templates" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    """How the Content-Security-Policy names the one script and the one style sheet that it allows."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _numbers(scores: pa.Table, column: str) -> np.ndarray:
+    """A column as floats, with NaN for null."""
+    return scores[column].cast(pa.float64()).to_numpy()
+
+
+def _packed(values: np.ndarray) -> str:
+    # A third the size of JSON numbers, and it can hold NaN.
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def _exhibit_data(exhibit: Exhibit, album: Album) -> dict[str, Any]:
+    return {
+        "picture": album.add(exhibit.pixels),
+        "heat": None if exhibit.heat is None else album.add(with_heat(exhibit.pixels, exhibit.heat)),
+        "neighbours": [
+            {"id": neighbour.id, "picture": None if neighbour.pixels is None else album.add(neighbour.pixels)}
+            for neighbour in exhibit.neighbours
+        ],
+    }
+
+
+def _script_data(findings: Findings, flagged: np.ndarray) -> dict[str, Any]:
+    scores, album = findings.scores, Album()
+    x, y = flatten(findings.embeddings).T
+    columns = {name: _numbers(scores, name) for name in ("score", "p_value", "uncertainty")} | {"x": x, "y": y}
+    exhibits = {int(row): _exhibit_data(exhibit, album) for row, exhibit in findings.exhibits.items()}
+    return {
+        "ids": scores["id"].cast(pa.string()).to_pylist(),
+        "columns": {name: _packed(values) for name, values in columns.items()},
+        "flagged": np.flatnonzero(flagged).tolist(),
+        "causes": {row: status for row, status in enumerate(scores["status"].to_pylist()) if status != "ok"},
+        "exhibits": exhibits,
+        "pictures": album.uris,
+        "strangest": [int(row) for row in findings.strangest],
+        "uncertain": [int(row) for row in findings.uncertain],
+        "duplicates": [[int(row) for row in rows] for rows in findings.duplicates],
+    }
+
+
+def write_report(findings: Findings, path: Path) -> None:
+    """Write the report. An earlier file at `path` stays as it was unless the new one is complete."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_source),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(digest=_digest, grouped="{:,}".format, percent="{:.2%}".format)
+    flagged = _numbers(findings.scores, "foreign") == 1
+    page = environment.get_template("page.html").render(
+        findings=findings,
+        chart=histogram(_numbers(findings.scores, "score"), flagged, findings.calibration, findings.threshold),
+        data=_script_data(findings, flagged),
+        style=_source("style.css"),
+        script="\n".join(map(_source, SCRIPTS)),
+    )
+    with replacing(path) as scratch:
+        # A title taken from a path may hold bytes that are not UTF-8.
+        scratch.write_bytes(page.encode(errors="backslashreplace"))
