@@ -1,0 +1,99 @@
+"""Decode rows in threads, a little ahead of whoever uses them."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from sigmaview.data.decode import decode
+from sigmaview.data.items import Item, Unreadable
+from sigmaview.data.rule import PixelRule
+from sigmaview.data.source import ImageSource
+
+OK = "ok"
+MAX_THREADS = 16
+_BATCHES_AHEAD = 2
+_MAX_CHUNK = 64  # images in one task: enough to hide its cost, few enough for Ctrl-C to be prompt
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Batch:
+    rows: np.ndarray  # int64 [n]
+    pixels: np.ndarray  # uint8 [n, S, S, 3], zeros where unreadable
+    aspect: np.ndarray  # float32 [n], upright width over height
+    status: list[str]  # "ok", or the cause
+    multi_frame: int = 0  # how many files had further frames
+
+
+def row_batches(rows: int | np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+    """Cut rows, or the first so many, into consecutive batches. The last may be shorter."""
+    every = np.arange(rows) if isinstance(rows, int | np.integer) else np.asarray(rows, np.int64)
+    return (every[start : start + batch_size] for start in range(0, len(every), batch_size))
+
+
+def read_batches(source: ImageSource, rule: PixelRule, row_batches: Iterable[np.ndarray]) -> Iterator[Batch]:
+    """Yield one batch for each array of rows, in order."""
+    fetch, threads = source.fetcher(), thread_count()
+
+    def jobs() -> Iterator[tuple[Batch, list[Callable[[], int]]]]:
+        for wanted in row_batches:
+            rows = checked_rows(wanted, len(source))
+            count, items = len(rows), fetch(rows)
+            pixels = np.zeros((count, rule.size, rule.size, 3), np.uint8)
+            batch = Batch(rows, pixels, np.ones(count, np.float32), [OK] * count)
+            chunk = min(max(count // threads, 1), _MAX_CHUNK)
+            yield batch, [partial(_fill, batch, at, items[at : at + chunk], rule) for at in range(0, count, chunk)]
+
+    for batch, multi_frame in run_ahead(jobs(), threads):
+        batch.multi_frame = multi_frame
+        yield batch
+
+
+def checked_rows(wanted: np.ndarray, count: int) -> np.ndarray:
+    rows = np.asarray(wanted, np.int64)
+    if len(rows) and not 0 <= rows.min() <= rows.max() < count:
+        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {count} images")
+    return rows
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
+def run_ahead(jobs: Iterable[tuple[Result, list[Callable[[], int]]]], threads: int) -> Iterator[tuple[Result, int]]:
+    """Yield each job's result in order once its tasks have filled it, with the sum of what they returned."""
+    executor = ThreadPoolExecutor(threads, "sigmaview-read")
+    waiting: deque = deque()
+
+    def finish() -> tuple[Result, int]:
+        result, futures = waiting.popleft()
+        return result, sum(future.result() for future in futures)
+
+    try:
+        for result, tasks in jobs:
+            waiting.append((result, [executor.submit(task) for task in tasks]))
+            if len(waiting) > _BATCHES_AHEAD:
+                yield finish()
+        while waiting:
+            yield finish()
+    finally:
+        executor.shutdown(wait=False, cancel_futures=True)
+
+
+def _fill(batch: Batch, start: int, items: list[Item], rule: PixelRule) -> int:
+    multi_frame = 0
+    for place, item in enumerate(items, start):
+        try:
+            batch.pixels[place], batch.aspect[place], more = decode(item, rule)
+            multi_frame += more
+        except Unreadable as cause:
+            batch.status[place] = str(cause).encode(errors="backslashreplace").decode()
+    return multi_frame

@@ -1,0 +1,92 @@
+"""Decoded pixels on disk, shared between processes and between runs.
+
+A cache is one file: the pixels of every row, then the scan as an .npz. One rename publishes both.
+"""
+
+import io
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+from zipfile import BadZipFile
+
+import numpy as np
+import PIL
+from filelock import FileLock
+
+from sigmaview.data.batches import OK, read_batches, row_batches
+from sigmaview.data.formats import NEEDS_HEIF
+from sigmaview.data.items import CANNOT_OPEN
+from sigmaview.data.rule import PixelRule
+from sigmaview.data.scan import SKETCH_SIDE, Scan, scan_images
+from sigmaview.data.source import ImageSource, digest
+from sigmaview.files import cache_folder, replacing
+
+FORMAT = 1  # raise it when the reader gives other pixels
+SPARE_BYTES = 1024**3  # of the disk stay free
+
+
+def cached_pixels(source: ImageSource, rule: PixelRule) -> tuple[BinaryIO, Scan]:
+    """Return the open cache, built if need be. Raises OSError where it cannot be written."""
+    top = cache_folder() / "decoded"
+    top.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if source.cache_name is None:  # no later run could find it, so it has no name and goes when it is closed
+        _check_room(top, source, rule)
+        file = tempfile.TemporaryFile(dir=top)  # noqa: SIM115
+        return file, _write(file, source, rule)
+    folder = top / digest([source.cache_name])
+    folder.mkdir(mode=0o700, exist_ok=True)
+    fingerprint = source.fingerprint()
+    path = folder / f"{fingerprint}-{digest([f'{FORMAT} {PIL.__version__} {rule}'])}.pixels"
+    with FileLock(folder / "lock", mode=0o600):
+        scan = _read_scan(path, source, rule)
+        if scan is None or _some_now_readable(scan, source, rule):
+            for old in folder.glob("*.pixels"):  # stale caches, and scratch files of runs that were killed
+                if old == path or not old.name.startswith(fingerprint):
+                    old.unlink()
+            _check_room(folder, source, rule)
+            with replacing(path) as scratch:
+                scratch.touch(mode=0o600)
+                with scratch.open("wb") as written:
+                    scan = _write(written, source, rule)
+        return path.open("rb", buffering=0), scan
+
+
+def pixel_bytes(source: ImageSource, rule: PixelRule) -> int:
+    return len(source) * rule.size**2 * 3
+
+
+def _check_room(folder: Path, source: ImageSource, rule: PixelRule) -> None:
+    needed = pixel_bytes(source, rule) + len(source) * (SKETCH_SIDE**2 + 4)
+    needed += min(needed, SPARE_BYTES)
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise OSError(f"{needed / 1e9:.1f} GB are needed and {free / 1e9:.1f} GB are free")
+
+
+def _write(file: BinaryIO, source: ImageSource, rule: PixelRule) -> Scan:
+    scan = scan_images(source, rule, lambda batch: file.write(batch.pixels.data))
+    causes = json.dumps([(row, cause) for row, cause in enumerate(scan.status) if cause != OK]).encode()
+    tail = io.BytesIO()
+    np.savez(tail, aspect=scan.aspect, sketches=scan.sketches, multi_frame=scan.multi_frame, causes=causes)
+    file.write(tail.getbuffer())
+    file.flush()
+    return scan
+
+
+def _read_scan(path: Path, source: ImageSource, rule: PixelRule) -> Scan | None:
+    with suppress(FileNotFoundError, BadZipFile, EOFError, KeyError, ValueError), path.open("rb") as file:
+        file.seek(pixel_bytes(source, rule))
+        with np.load(file) as stored:
+            status = [OK] * len(source)
+            for row, cause in json.loads(stored["causes"].item()):
+                status[row] = cause
+            return Scan(status, stored["aspect"], stored["sketches"], int(stored["multi_frame"]))
+    return None
+
+
+def _some_now_readable(scan: Scan, source: ImageSource, rule: PixelRule) -> bool:
+    """Mending permissions or installing the HEIC extra changes no fingerprint."""
+    rows = np.flatnonzero([cause.startswith((CANNOT_OPEN, NEEDS_HEIF)) for cause in scan.status])
+    return any(OK in batch.status for batch in read_batches(source, rule, row_batches(rows, 16)))

@@ -1,0 +1,44 @@
+"""What a source hands to the decoder for one row."""
+
+import io
+import os
+import stat
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+CANNOT_OPEN = "cannot be opened"
+
+
+class Unreadable(Exception):
+    """One image cannot be used. The message becomes the status of its row."""
+
+
+class FilePart(NamedTuple):
+    """An image stored inside a larger file."""
+
+    path: str
+    offset: int
+    length: int
+
+
+Encoded: TypeAlias = str | bytes | FilePart  # text is a path
+Item: TypeAlias = Encoded | Image.Image | np.ndarray | Unreadable
+
+
+def open_encoded(item: Encoded) -> BinaryIO:
+    if isinstance(item, bytes):
+        return io.BytesIO(item)
+    try:
+        if isinstance(item, FilePart):
+            with open(item.path, "rb") as container:
+                container.seek(item.offset)
+                return io.BytesIO(container.read(item.length))
+        if not stat.S_ISREG(os.stat(item).st_mode):  # opening a pipe would wait for ever
+            raise Unreadable("not a regular file")
+        return open(item, "rb")
+    except FileNotFoundError:
+        raise Unreadable("broken link" if isinstance(item, str) and os.path.islink(item) else "missing file") from None
+    except OSError as error:
+        raise Unreadable(f"{CANNOT_OPEN}: {error.strerror}") from None

@@ -1,0 +1,106 @@
+"""The images of a training run: decoded once where they fit, and served in any order."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from sigmaview.data.batches import OK, Batch, checked_rows, read_batches, run_ahead
+from sigmaview.data.cache import cached_pixels, pixel_bytes
+from sigmaview.data.rule import PixelRule
+from sigmaview.data.scan import Scan, scan_images
+from sigmaview.data.source import ImageSource
+from sigmaview.errors import SigmaviewError
+from sigmaview.files import cache_folder
+from sigmaview.messages import note
+
+STORAGES = ("auto", "memory", "disk", "stream")
+MEMORY_BYTES = 1024**3  # the most that `auto` keeps in memory
+
+
+class ImagePool:
+    """`storage` says where the pixels are: in `pixels`, in a cache on disk, or only in the source."""
+
+    def __init__(
+        self,
+        source: ImageSource,
+        rule: PixelRule,
+        scan: Scan,
+        pixels: np.ndarray | None = None,
+        cache: BinaryIO | None = None,
+    ) -> None:
+        self.source, self.rule, self.pixels, self._cache = source, rule, pixels, cache
+        self.storage = "memory" if pixels is not None else "disk" if cache else "stream"
+        self.status, self.aspect, self.sketches = scan.status, scan.aspect, scan.sketches
+        self.multi_frame = scan.multi_frame
+        self.readable = np.flatnonzero([cause == OK for cause in scan.status])
+        if cache:
+            weakref.finalize(self, cache.close)
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def order(self, rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+        """Shuffle `rows`. The same arguments give the same order."""
+        rows, random = np.asarray(rows, np.int64), np.random.default_rng([seed % 2**64, epoch])
+        return rows[
+            self.source.permutation(rows, random) if self.storage == "stream" else random.permutation(len(rows))
+        ]
+
+    def batches(self, row_batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield uint8 [n, S, S, 3] for each array of rows."""
+        if self.pixels is not None:
+            return (self.pixels[rows] for rows in row_batches)
+        if self._cache:
+            jobs = (self._cache_job(self._cache, checked_rows(rows, len(self))) for rows in row_batches)
+            return (pixels for pixels, _ in run_ahead(jobs, threads=2))
+        return map(self._unchanged, read_batches(self.source, self.rule, row_batches))
+
+    def _cache_job(self, cache: BinaryIO, rows: np.ndarray) -> tuple[np.ndarray, list[Callable[[], int]]]:
+        pixels = np.empty((len(rows), self.rule.size, self.rule.size, 3), np.uint8)
+        return pixels, [partial(self._read_rows, cache, rows, pixels)]
+
+    def _read_rows(self, cache: BinaryIO, rows: np.ndarray, pixels: np.ndarray) -> int:
+        # Reads, unlike a memory map, leave the pages to the system, so resident memory stays flat.
+        for row, image in zip(rows.tolist(), pixels, strict=True):
+            if os.preadv(cache.fileno(), [image.data], row * image.nbytes) < image.nbytes:
+                raise SigmaviewError(f"The decoded images in {cache_folder()} were cut short. Run the command again.")
+        return len(rows)
+
+    def _unchanged(self, batch: Batch) -> np.ndarray:
+        for row, cause in zip(batch.rows.tolist(), batch.status, strict=True):
+            if cause != OK and self.status[row] == OK:  # training on a black picture would go unnoticed
+                raise SigmaviewError(f"{self.source.ids[row]} can no longer be read ({cause}). Restore it and resume.")
+        return batch.pixels
+
+
+def build_pool(source: ImageSource, rule: PixelRule, storage: str = "auto") -> ImagePool:
+    """Decode every image once. `auto` takes memory if the pixels are few, else disk if it has room, else streams."""
+    if storage not in STORAGES:
+        raise SigmaviewError(f"There is no storage '{storage}'. Choose one of {', '.join(STORAGES)}.")
+    if storage == "memory" or (storage == "auto" and pixel_bytes(source, rule) <= _memory_allowance()):
+        pixels = np.empty((len(source), rule.size, rule.size, 3), np.uint8)
+        scan = scan_images(source, rule, lambda batch: pixels.__setitem__(batch.rows, batch.pixels))
+        return ImagePool(source, rule, scan, pixels=pixels)
+    if storage != "stream":
+        try:
+            cache, scan = cached_pixels(source, rule)
+            return ImagePool(source, rule, scan, cache=cache)
+        except OSError as error:
+            problem = f"Decoded images cannot be kept in {cache_folder()}: {error.strerror or error}."
+            if storage == "disk":
+                raise SigmaviewError(f"{problem} Set SIGMAVIEW_CACHE to another folder, or stream them.") from None
+            note(f"{problem} They will be decoded in every epoch; SIGMAVIEW_CACHE can name another folder.")
+    return ImagePool(source, rule, scan_images(source, rule, lambda batch: None))
+
+
+def _memory_allowance() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(MEMORY_BYTES, total // 8)

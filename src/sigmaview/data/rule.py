@@ -1,0 +1,30 @@
+"""How pictures become a model's input. A model stores its rule and scores with it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class WhiteLevel(NamedTuple):
+    """The sample value that means white in files deeper than 8 bits, or None where a set had no such file.
+
+    There are two because one set can hold 16-bit counts beside floats that end at 1.
+    """
+
+    integer: float | None = None
+    floating: float | None = None
+
+    def __str__(self) -> str:
+        kinds = zip(self, ("integer", "float"), strict=True)
+        return ", ".join(f"{level:g} for {kind} samples" for level, kind in kinds if level is not None)
+
+
+@dataclass(frozen=True)
+class PixelRule:
+    """The whole upright frame is squashed to `size` x `size` RGB with Pillow's bicubic filter."""
+
+    size: int
+    white_level: WhiteLevel | None = None
+
+    def __post_init__(self) -> None:
+        if self.white_level is not None:  # JSON gives the pair back as a list
+            object.__setattr__(self, "white_level", WhiteLevel(*self.white_level))
