@@ -65,12 +65,6 @@ class ArrayFileSource(RunSource):
                 items.append(self._next_row(stream))
         return items
 
-    def permutation(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        return (ImageSource if self.random_access else RunSource).permutation(self, rows, random)
-
-    def sample_rows(self, count: int) -> np.ndarray:
-        return (ImageSource if self.random_access else RunSource).sample_rows(self, count)
-
 
 def open_array_file(path: Path, member: str | None = None) -> ImageSource:
     try:

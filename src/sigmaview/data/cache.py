@@ -3,7 +3,6 @@
 A cache is one file: the pixels of every row, then the scan as an .npz. One rename publishes both.
 """
 
-import io
 import json
 import shutil
 import tempfile
@@ -68,9 +67,7 @@ def _check_room(folder: Path, source: ImageSource, rule: PixelRule) -> None:
 def _write(file: BinaryIO, source: ImageSource, rule: PixelRule) -> Scan:
     scan = scan_images(source, rule, lambda batch: file.write(batch.pixels.data))
     causes = json.dumps([(row, cause) for row, cause in enumerate(scan.status) if cause != OK]).encode()
-    tail = io.BytesIO()
-    np.savez(tail, aspect=scan.aspect, sketches=scan.sketches, multi_frame=scan.multi_frame, causes=causes)
-    file.write(tail.getbuffer())
+    np.savez(file, aspect=scan.aspect, sketches=scan.sketches, multi_frame=scan.multi_frame, causes=causes)
     file.flush()
     return scan
 

@@ -3,21 +3,21 @@
 import io
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from sigmaview.data.deep import DEEP_MODES, read_samples
-from sigmaview.data.formats import check_size, identify, open_header
+from sigmaview.data.formats import identify, open_header
 from sigmaview.data.items import Item, Unreadable, open_encoded
 from sigmaview.data.rule import PixelRule
 from sigmaview.data.samples import Samples, samples_of, to_image
 
 BACKGROUND = (128, 128, 128)  # behind transparency: both black and white ink show on it
 _HUGE_PIXELS = 50_000_000
-_ONE_HUGE_PICTURE = threading.Lock()  # sixteen threads with one each would exhaust the memory
+_ONE_HUGE_PICTURE = threading.RLock()  # sixteen threads with one each would exhaust the memory
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,22 +50,8 @@ class Opened(NamedTuple):
 def opened(item: Item) -> Iterator[Opened]:
     """Open an item, leaving an ordinary file undecoded. Every failure, in the block too, becomes `Unreadable`."""
     try:
-        if isinstance(item, Unreadable):
-            raise item
-        if isinstance(item, np.ndarray):
-            yield Opened(samples_of(item))
-        elif isinstance(item, Image.Image):
-            check_size(*item.size)
-            deep = item.mode in DEEP_MODES
-            yield Opened(samples_of(np.asarray(item))._replace(orientation=_orientation(item)) if deep else item)
-        else:
-            with open_encoded(item) as file:
-                name = identify(file)
-                if found := read_samples(file, name):
-                    yield Opened(*found)
-                else:
-                    image = open_header(file, name)
-                    yield Opened(image, getattr(image, "is_animated", False))
+        with ExitStack() as held:
+            yield _open(item, held)
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # decoders raise nearly every kind of error on damaged input
@@ -73,8 +59,30 @@ def opened(item: Item) -> Iterator[Opened]:
         raise Unreadable("truncated file" if "truncated" in cause.lower() else f"damaged: {cause}") from error
 
 
+def _open(item: Item, held: ExitStack) -> Opened:
+    def admit(width: int, height: int) -> None:
+        if width * height > _HUGE_PIXELS:
+            held.enter_context(_ONE_HUGE_PICTURE)
+
+    if isinstance(item, Unreadable):
+        raise item
+    if isinstance(item, np.ndarray):
+        return Opened(samples_of(item))
+    if isinstance(item, Image.Image):
+        if item.mode in DEEP_MODES:
+            return Opened(samples_of(np.asarray(item))._replace(orientation=_orientation(item)))
+        return Opened(item)
+    file = held.enter_context(open_encoded(item))
+    name = identify(file)
+    if found := read_samples(file, name, admit):
+        return Opened(*found)
+    image = open_header(file, name)
+    admit(*image.size)
+    return Opened(image, getattr(image, "is_animated", False))
+
+
 def decode(item: Item, rule: PixelRule) -> Decoded:
-    with opened(item) as found, _turn_for(*found.size):
+    with opened(item) as found:
         picture, (width, height) = found.picture, found.size
         if isinstance(picture, Samples):
             image, orientation = to_image(picture, rule.white_level), picture.orientation
@@ -90,10 +98,6 @@ def decode(item: Item, rule: PixelRule) -> Decoded:
         pixels = np.asarray(image.resize((rule.size, rule.size), Image.Resampling.BICUBIC))
         aspect = height / width if orientation in (5, 6, 7, 8) else width / height
         return Decoded(np.atleast_3d(pixels), aspect, found.multi_frame)
-
-
-def _turn_for(width: int, height: int) -> AbstractContextManager:
-    return _ONE_HUGE_PICTURE if width * height > _HUGE_PIXELS else nullcontext()
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,7 +1,9 @@
 """Read the files that Pillow would cut to their high byte, scramble or refuse."""
 
+import logging
 import math
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -15,27 +17,36 @@ DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
 
+Admit: TypeAlias = Callable[[int, int], object]  # told the width and height before decoding starts
 
-def read_samples(file: BinaryIO, name: str) -> tuple[Samples, bool] | None:
+# A row's status names what is wrong with it. Without a handler, these libraries would also print to the terminal.
+for _library in ("imagecodecs", "tifffile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+
+
+def read_samples(file: BinaryIO, name: str, admit: Admit) -> tuple[Samples, bool] | None:
     """Return the first frame and whether there are more, or None, having read only the header, for an ordinary file."""
     reader = {"PNG": _png, "TIFF": _tiff, "PNM": _pnm, "JPEG2000": _jpeg2000}.get(name)
-    return reader(file) if reader else None
+    return reader(file, admit) if reader else None
 
 
-def _png(file: BinaryIO) -> tuple[Samples, bool] | None:
-    if file.read(25)[24:] != b"\x10":  # the bit depth
+def _png(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
+    depth, colour_type = file.read(26)[24:].ljust(2, b"\0")
+    if depth != 16 and not (depth in (2, 4) and colour_type == 0):  # Pillow loses the transparency of shallow grey
         return None
     import imagecodecs
 
     header = open_header(file, "PNG")
+    admit(*header.size)
     orientation = Image.Image.getexif(header).get(ExifTags.Base.Orientation, 1)  # PNG's own method would decode
     file.seek(0)
     values = np.atleast_3d(imagecodecs.png_decode(file.read()))
     return Samples(values, orientation), getattr(header, "is_animated", False)
 
 
-def _pnm(file: BinaryIO) -> tuple[Samples, bool] | None:
+def _pnm(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
     header: Any = open_header(file, "PNM")
+    admit(*header.size)
     tile = header.tile[0]
     if header.mode == "RGB" and tile.codec_name == "ppm" and tile.args[-1] == 65535:
         file.seek(tile.offset)
@@ -44,8 +55,9 @@ def _pnm(file: BinaryIO) -> tuple[Samples, bool] | None:
     return (samples_of(np.asarray(header)), False) if header.mode in DEEP_MODES else None
 
 
-def _jpeg2000(file: BinaryIO) -> tuple[Samples, bool] | None:
+def _jpeg2000(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
     header = open_header(file, "JPEG2000")
+    admit(*header.size)
     if header.mode in DEEP_MODES:
         return samples_of(np.asarray(header)), False
     file.seek(0)
@@ -58,7 +70,7 @@ def _jpeg2000(file: BinaryIO) -> tuple[Samples, bool] | None:
     return Samples(np.atleast_3d(imagecodecs.jpeg2k_decode(data))), False
 
 
-def _tiff(file: BinaryIO) -> tuple[Samples, bool] | None:
+def _tiff(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
     import tifffile
 
     with tifffile.TiffFile(file, name="image") as tiff:
@@ -86,6 +98,7 @@ def _tiff(file: BinaryIO) -> tuple[Samples, bool] | None:
             at + count > tiff.filehandle.size for at, count in zip(page.dataoffsets, page.databytecounts, strict=True)
         ):
             raise Unreadable("truncated file")
+        admit(page.imagewidth, page.imagelength)
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, interleaved samples]
         values = (planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0))[..., : colours + has_alpha]
         if has_alpha and alpha == _PREMULTIPLIED_ALPHA:

@@ -1,5 +1,8 @@
 """Images that lie in files of their own."""
 
+# Paths stay text here: a Path object for each of a million files costs seconds.
+# ruff: noqa: PTH112, PTH118
+
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence

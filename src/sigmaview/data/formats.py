@@ -2,7 +2,11 @@
 
 import importlib
 import re
-from typing import BinaryIO
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, BinaryIO
 
 from PIL import Image
 
@@ -11,12 +15,9 @@ from sigmaview.data.limits import MAX_PIXELS
 
 HEAD_BYTES = 64
 NEEDS_HEIF = "HEIC needs an extra: pip install 'sigmaview[heif]'"
-IMAGE_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in re.findall(
-        r"\w+",
-        "jpg jpeg jpe jfif mpo png apng tif tiff webp bmp gif avif heic heif hif pgm ppm pbm pnm jp2 j2k jpx jpf",
-    )
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif"),
+    *(".heic", ".heif", ".hif", ".pgm", ".ppm", ".pbm", ".pnm", ".jp2", ".j2k", ".jpx", ".jpf"),
 )
 
 # Name: signature, module, class. AVIF precedes HEIF, whose general brands it may carry too.
@@ -63,12 +64,29 @@ def open_header(file: BinaryIO, name: str) -> Image.Image:
     `Image.open` refuses a 200-megapixel photo unless a global limit is raised, and HEIC unless a
     plugin is registered globally. Calling the plugin leaves the host program's Pillow as it was.
     """
-    _, module, opener = _FORMATS[name]
-    try:
-        plugin = importlib.import_module(module)
-    except ImportError:
-        raise Unreadable(NEEDS_HEIF) from None
     file.seek(0)
-    image = getattr(plugin, opener)(file)
+    image = _plugin(name)(file)
     check_size(*image.size)
     return image
+
+
+@cache
+def _plugin(name: str) -> Callable[[BinaryIO], Image.Image]:
+    _, module, opener = _FORMATS[name]
+    try:
+        plugin: Any = getattr(importlib.import_module(module), opener)
+    except ImportError:
+        raise Unreadable(NEEDS_HEIF) from None
+    if name not in ("JPEG", "PNG"):
+        return plugin
+
+    class Unpadded(plugin):
+        """Refuses a truncated file even where the host program has set `LOAD_TRUNCATED_IMAGES`."""
+
+        def load_read(self, size: int) -> bytes:
+            with suppress(IndexError, struct.error):
+                if data := self.fp.read(size) if name == "JPEG" else super().load_read(size):
+                    return data
+            raise Unreadable("truncated file")
+
+    return Unpadded

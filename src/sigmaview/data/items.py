@@ -1,5 +1,8 @@
 """What a source hands to the decoder for one row."""
 
+# Paths stay text here: a Path object for each of a million files costs seconds.
+# ruff: noqa: PTH114, PTH116, PTH123
+
 import io
 import os
 import stat

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from sigmaview.errors import SigmaviewError
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t|"
+_FOOTERS = ("total", "```")
 _PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image")
 
 
@@ -22,7 +24,7 @@ class ManifestSource(FileSource):
     def __init__(self, path: Path) -> None:
         self.columns = read_columns(path)
         written = self.columns["path"]
-        super().__init__(path.parent, [cell.replace("\\", "/") for cell in written])
+        super().__init__(path.parent, [os.fsdecode(cell.replace("\\", "/").encode()) for cell in written])
         self.ids, self.location = written, str(path)
         self.labels, self.groups = (self._if_filled(name) for name in ("label", "group"))
 
@@ -60,11 +62,15 @@ def read_columns(path: Path) -> dict[str, list[str]]:
             cells = [delimiter.join(cells).rstrip(delimiter)]
         cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
         name = cells[places["path"]]
-        if not any(cells) or (name.casefold() in _PATH_HEADERS and _header(cells) == header):
+        if (
+            not any(cells)
+            or name.casefold() in _FOOTERS
+            or (name.casefold() in _PATH_HEADERS and _header(cells) == header)
+        ):
             continue
         if any(cells[len(header) :]):
             raise SigmaviewError(
-                f"{path}, line {line}: more cells than the header has. Put quotes around a cell that holds {delimiter!r}."
+                f"{path}, line {line}: more cells than the header has. Quote any cell that holds {delimiter!r}."
             )
         if not name or "\0" in name:
             raise SigmaviewError(f"{path}, line {line}: there is no usable path. Fill it in or delete the line.")

@@ -31,7 +31,8 @@ class ListSource(ImageSource):
 
     @cached_property
     def labels(self) -> Sequence[str] | None:
-        if _split(self._entry(0))[1] is None:
+        entries = map(self._entry, range(len(self)))
+        if _split(next((entry for entry in entries if not isinstance(entry, Unreadable)), None))[1] is None:
             return None
         # torchvision's `targets` spare a pass over all the images.
         targets = None if getattr(self.entries, "target_transform", None) else getattr(self.entries, "targets", None)

@@ -13,6 +13,7 @@ from sigmaview.data.folder import FileSource, begins_as_image, is_hidden, list_f
 from sigmaview.data.formats import IMAGE_SUFFIXES
 from sigmaview.data.manifest import MANIFEST_SUFFIXES, ManifestSource
 from sigmaview.data.memory import HubSource, ListSource, as_array, stack_shape
+from sigmaview.data.named import open_named
 from sigmaview.data.shards import TAR_SUFFIXES, TarSource
 from sigmaview.data.source import ImageSource
 from sigmaview.errors import SigmaviewError
@@ -78,6 +79,8 @@ def _open_location(text: str) -> ImageSource:
         source = _open_file(path)
     elif archive.lower().endswith(".npz") and Path(archive).is_file():
         source = open_array_file(Path(archive), member)
+    elif (named := open_named(text)) is not None:
+        return named
     else:
         raise SigmaviewError(f"There is no file or folder '{text}'. Give {_KINDS}.")
     source.location = str(path)

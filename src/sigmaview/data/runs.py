@@ -12,12 +12,12 @@ from sigmaview.data.source import Fetch, ImageSource, spread
 WINDOW_BYTES = 32 * 1024**2  # rows are shuffled within this much of the stream
 _HELD_BYTES = 48 * 1024**2  # more than a window, since rows differ in size
 _ROW_OVERHEAD = 200
-_OPEN_RUNS = 4
+_OPEN_RUNS = 6
 _SAMPLED_RUNS = 16
 
 
 class RunSource(ImageSource):
-    random_access = False
+    random_access = False  # a subclass that can seek after all sets it, and brings its own fetcher
     run_starts: np.ndarray  # the first row of each run, then the number of rows
     row_bytes: float  # on average
 
@@ -29,6 +29,8 @@ class RunSource(ImageSource):
         return _RunReader(self).fetch
 
     def permutation(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        if self.random_access:
+            return super().permutation(rows, random)
         lengths = np.diff(self.run_starts)
         order = random.permutation(len(lengths))
         moved_starts = np.empty_like(lengths)
@@ -39,8 +41,8 @@ class RunSource(ImageSource):
         return np.lexsort((random.random(len(rows)), (place + random.integers(window)) // window))
 
     def sample_rows(self, count: int) -> np.ndarray:
-        if len(self) <= count:
-            return np.arange(len(self))
+        if self.random_access or len(self) <= count:
+            return super().sample_rows(count)
         runs = spread(np.arange(len(self.run_starts) - 1), min(count, _SAMPLED_RUNS))
         each = max(1, min(count, int(4 * WINDOW_BYTES / (self.row_bytes + 1))) // len(runs))
         starts = self.run_starts
@@ -75,13 +77,20 @@ class _RunReader:
         if row + 1 < self.source.run_starts[run + 1]:
             self.cursors[run] = row + 1, items
             if len(self.cursors) > _OPEN_RUNS:
-                self._close_shortest(keep=run)
+                self._close_one()
         return item
 
-    def _close_shortest(self, keep: int) -> None:
-        """Close the run that is cheapest to read again up to its position, unless an old one was abandoned."""
-        oldest = [run for run in self.cursors if run != keep][:2]
-        del self.cursors[min(oldest, key=lambda run: self.cursors[run][0] - self.source.run_starts[run])]
+    def _close_one(self) -> None:
+        """Finish a run that is nearly read, so that a window over many short runs reads each once."""
+        ends = self.source.run_starts[1:]
+        run = min(self.cursors, key=lambda run: ends[run] - self.cursors[run][0])
+        position, items = self.cursors[run]
+        if (ends[run] - position) * self.source.row_bytes > WINDOW_BYTES / 4:
+            self.cursors.popitem(last=False)
+            return
+        for row in range(position, ends[run]):
+            self._hold(row, next(items))
+        del self.cursors[run]
 
     def _items(self, run: int) -> Iterator[Item]:
         cause = "it ends early"

@@ -14,7 +14,7 @@ from sigmaview.data.formats import IMAGE_SUFFIXES
 from sigmaview.data.items import FilePart, Item
 from sigmaview.data.limits import check_count
 from sigmaview.data.runs import RunSource
-from sigmaview.data.source import Fetch, ImageSource, as_text, digest, stamp
+from sigmaview.data.source import Fetch, as_text, digest, stamp
 from sigmaview.errors import SigmaviewError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -82,12 +82,6 @@ class TarSource(RunSource):
             FilePart(str(self.paths[shard]), self.offsets[row], self.lengths[row])
             for shard, row in zip(shards.tolist(), rows.tolist(), strict=True)
         ]
-
-    def permutation(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        return (ImageSource if self.random_access else RunSource).permutation(self, rows, random)
-
-    def sample_rows(self, count: int) -> np.ndarray:
-        return (ImageSource if self.random_access else RunSource).sample_rows(self, count)
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:

@@ -46,7 +46,7 @@ class ImageSource(ABC):
     def column(self, name: str) -> np.ndarray:
         """Return a numeric column as float64, with NaN for blank cells."""
         raise SigmaviewError(
-            f"{self.location or 'The set of images'} has no column '{name}'. Give Parquet or a CSV manifest that has it."
+            f"{self.location or 'The input'} has no column '{name}'. Give Parquet or a CSV manifest that has it."
         )
 
     @abstractmethod
@@ -116,7 +116,7 @@ def spread(rows: np.ndarray, count: int) -> np.ndarray:
 
 def as_text(name: str) -> str:
     """Escape the bytes of a file name that are not UTF-8."""
-    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -130,7 +130,7 @@ def digest(parts: Iterable[str | bytes]) -> str:
 def stamp(path: str | os.PathLike[str]) -> str:
     """Size and time of a file: unlike its inode, they survive a move to another disk."""
     try:
-        status = os.stat(path)
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files costs seconds)
     except (OSError, ValueError):
         return "absent"
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -57,7 +57,7 @@ def _deep_samples(item: Item) -> Samples | None:
     with suppress(Exception):  # the decoding pass names the cause in the file's row
         if isinstance(item, Encoded):
             with open_encoded(item) as file:
-                found = read_samples(file, identify(file))
+                found = read_samples(file, identify(file), lambda width, height: None)
             return found[0] if found and found[0].is_deep else None
         with opened(item) as (picture, _):
             return picture if isinstance(picture, Samples) and picture.is_deep else None
