@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeAlias
 
@@ -78,6 +79,8 @@ def _tiff(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
             raise Unreadable("damaged: the TIFF file has no page")
         page = tiff.pages.first
         check_size(page.imagewidth, page.imagelength)
+        if max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) > tiff.filehandle.size:
+            raise Unreadable("truncated file")
         if page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or page.dtype is None:
             return None
         bands, colours = page.samplesperpixel, 3 if page.photometric == _RGB else 1
@@ -94,10 +97,6 @@ def _tiff(file: BinaryIO, admit: Admit) -> tuple[Samples, bool] | None:
             colours = bands
         if page.nbytes > MAX_SAMPLE_BYTES:
             raise Unreadable(f"too large: over {MAX_SAMPLE_BYTES >> 30} GiB of samples")
-        if any(
-            at + count > tiff.filehandle.size for at, count in zip(page.dataoffsets, page.databytecounts, strict=True)
-        ):
-            raise Unreadable("truncated file")
         admit(page.imagewidth, page.imagelength)
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, interleaved samples]
         values = (planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0))[..., : colours + has_alpha]

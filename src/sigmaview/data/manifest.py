@@ -13,6 +13,7 @@ import numpy as np
 from sigmaview.data.folder import FileSource
 from sigmaview.data.limits import MAX_MANIFEST_BYTES, MAX_TITLE_LINES, check_count
 from sigmaview.errors import SigmaviewError
+from sigmaview.messages import note
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t|"
@@ -88,6 +89,8 @@ def _read_text(path: Path) -> str:
     text = charset_normalizer.from_bytes(path.read_bytes()).best()
     if text is None:
         raise SigmaviewError(f"{path} is not text. Save it as CSV in UTF-8.")
+    if not text.encoding.startswith(("ascii", "utf")):  # a few accents cannot tell such encodings apart
+        note(f"{path.name} was read as {text.encoding}. If its names come out wrong, save it as UTF-8.")
     return str(text)
 
 

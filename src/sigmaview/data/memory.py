@@ -16,6 +16,8 @@ from sigmaview.data.limits import check_count
 from sigmaview.data.source import Fetch, ImageSource, as_text, digest, stamp
 from sigmaview.errors import SigmaviewError
 
+_SAMPLED_ENTRIES = 64  # a data set may decode a whole photo for each entry that is looked at
+
 
 class ListSource(ImageSource):
     """Anything with a length and an index. An entry is an image, or a pair or dict of image and label."""
@@ -64,6 +66,10 @@ class ListSource(ImageSource):
     def fetcher(self) -> Fetch:
         # Entries are taken in the calling thread, since a data set need not be safe in several.
         return lambda rows: [self._item(row) for row in rows.tolist()]
+
+    def sample_rows(self, count: int) -> np.ndarray:
+        cheap = isinstance(self.entries, list | tuple | np.ndarray)
+        return super().sample_rows(count if cheap else min(count, _SAMPLED_ENTRIES))
 
     def fingerprint(self) -> str:
         return digest(part for row in range(len(self)) for part in _content(self._item(row)))

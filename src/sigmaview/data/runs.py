@@ -67,6 +67,8 @@ class _RunReader:
         return [found[row] for row in rows.tolist()]
 
     def _advance(self, run: int, row: int) -> Item:
+        if row in self.held:  # its run was finished for an earlier row of this batch
+            return self._release(row)
         cursor = self.cursors.pop(run, None)
         if cursor is None or cursor[0] > row:
             cursor = int(self.source.run_starts[run]), self._items(run)
