@@ -1,0 +1,49 @@
+"""Accuracy on frozen embeddings: by weighted nearest neighbours, and by a linear probe."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from sigmaview.evaluate.bench import Bench
+from sigmaview.evaluate.options import KnnOptions, ProbeOptions
+from sigmaview.evaluate.probe import PIECE
+
+MOST_SIMILARITIES = 2**25
+
+
+def accuracy(scores: Iterable[Tensor], labels: Tensor) -> dict[str, float]:
+    """Take class scores in pieces. A class scored minus infinity is never a guess."""
+    tops = [piece.topk(min(5, piece.shape[1])) for piece in scores]
+    guesses = torch.cat([top.indices.masked_fill(top.values.isneginf(), -1) for top in tops])
+    hits = guesses == labels[:, None]
+    return {"top1": int(hits[:, 0].sum()) / len(hits), "top5": int(hits.sum()) / len(hits)}
+
+
+def similarities(queries: Tensor, bank: Tensor) -> Iterator[Tensor]:
+    """Yield the cosine similarities of a few queries at a time."""
+    bank = normalize(bank)
+    return (piece @ bank.T for piece in normalize(queries).split(max(1, MOST_SIMILARITIES // len(bank))))
+
+
+def knn_votes(queries: Tensor, bank: Tensor, labels: Tensor, classes: int, options: KnnOptions) -> Iterator[Tensor]:
+    for piece in similarities(queries, bank):
+        nearness, rows = piece.topk(min(options.neighbours, len(bank)))
+        weights = (nearness / options.temperature).softmax(dim=1)
+        yield weights.new_zeros(len(piece), classes).scatter_add_(1, labels[rows], weights).log()
+
+
+def evaluate_knn(bench: Bench, options: KnnOptions) -> dict[str, Any]:
+    bench.check_labels()
+    queries, bank = (part.embedding.to(bench.model.device) for part in (bench.test, bench.train))
+    votes = knn_votes(queries, bank, bench.labels(bench.train.source), len(bench.classes), options)
+    return accuracy(votes, bench.labels(bench.test.source)) | bench.counts()
+
+
+def evaluate_linear(bench: Bench, options: ProbeOptions) -> dict[str, Any]:
+    bench.check_labels()
+    probe = bench.probe(options)
+    logits = map(probe, bench.test.embedding.split(PIECE))
+    return accuracy(logits, bench.labels(bench.test.source)) | {"epochs": probe.epochs} | bench.counts()

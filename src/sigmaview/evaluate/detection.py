@@ -1,0 +1,110 @@
+"""How well each detector tells foreign sets from the test set: the paper's section 5.4."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import PurePath
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from sigmaview.data import ImageSource
+from sigmaview.data.named import DATA_SETS
+from sigmaview.detect.features import Features
+from sigmaview.detect.mahalanobis import ClassMahalanobis
+from sigmaview.errors import SigmaviewError
+from sigmaview.evaluate.bench import Bench
+from sigmaview.evaluate.embedded import Embedded, embed, pixel_batches
+from sigmaview.evaluate.labels import classes_of
+from sigmaview.evaluate.metrics import auroc, fpr95
+from sigmaview.evaluate.options import OodOptions, ProbeOptions
+from sigmaview.evaluate.softmax import entropy, max_softmax, odin
+from sigmaview.hardware import uses_bf16
+from sigmaview.messages import note, progress
+
+SIGMA_DETECTORS = ("sigma_mean", "sigma_std")
+LABEL_DETECTORS = ("max_softmax", "entropy", "odin", "class_mahalanobis")
+
+
+def set_name(source: ImageSource) -> str:
+    """A published set's name, a folder's name or a file's stem: never a path."""
+    location = source.location or "images"
+    name = location.partition(":")[0]
+    return name if name in DATA_SETS and "@" in location else PurePath(location).stem or "images"
+
+
+def named_sets(sources: Iterable[ImageSource], taken: Iterable[str] = ()) -> dict[str, ImageSource]:
+    named: dict[str, ImageSource] = {}
+    for source in sources:
+        name, copies = set_name(source), 1
+        while name in named or name in taken:
+            copies += 1
+            name = f"{set_name(source)}_{copies}"
+        named[name] = source
+    return named
+
+
+def evaluate_ood(
+    bench: Bench, foreign: Mapping[str, ImageSource], options: OodOptions, probe: ProbeOptions
+) -> dict[str, Any]:
+    if not foreign:
+        raise SigmaviewError("There is no foreign set. Give at least one with --foreign.")
+    names = _chosen(bench, options.detectors)
+    own = [name for name in names if name not in LABEL_DETECTORS]
+    sets = {name: embed(bench.model, source, own) for name, source in foreign.items()}
+    detectors = {}
+    for name in names:
+        score = _scorer(name, bench, options, probe)
+        normal, strange = score(bench.test), {set_name: score(images) for set_name, images in sets.items()}
+        result: dict[str, Any] = {}
+        for metric in (auroc, fpr95):
+            result[metric.__name__] = {set_name: metric(normal, scores) for set_name, scores in strange.items()}
+            result[f"mean_{metric.__name__}"] = fmean(result[metric.__name__].values())
+        detectors[name] = result
+    unreadable = {"test": bench.test.unreadable, "foreign": {name: each.unreadable for name, each in sets.items()}}
+    if len(own) < len(names):
+        unreadable["train"] = bench.train.unreadable
+    images = {"test": len(bench.test.source), "foreign": {name: len(each.source) for name, each in sets.items()}}
+    return {"detectors": detectors, "images": images, "unreadable": unreadable}
+
+
+def _chosen(bench: Bench, wanted: Sequence[str]) -> list[str]:
+    own = list(bench.model.detector_names)
+    labelled = bench.given_train is not None and bench.given_train.labels is not None
+    if not wanted and bench.given_train is not None and not labelled:
+        note(f"The training images have no labels, so these are left out: {', '.join(LABEL_DETECTORS)}.")
+    names = list(dict.fromkeys(wanted)) or own + list(LABEL_DETECTORS) * labelled
+    check_detectors(names, own)
+    if set(names) & set(LABEL_DETECTORS):
+        classes_of(bench.train_source)
+    return names
+
+
+def check_detectors(names: Iterable[str], own: Sequence[str]) -> None:
+    for name in names:
+        if name in SIGMA_DETECTORS and name not in own:
+            raise SigmaviewError(f"{name} needs sigma, and this model is deterministic. Fit one with --space z or h.")
+        if name not in (*own, *LABEL_DETECTORS):
+            raise SigmaviewError(f"There is no detector {name!r}. Choose from {', '.join([*own, *LABEL_DETECTORS])}.")
+
+
+def _scorer(name: str, bench: Bench, options: OodOptions, probing: ProbeOptions) -> Callable[[Embedded], np.ndarray]:
+    if name not in LABEL_DETECTORS:
+        return lambda images: images.values[name]
+    if name == "class_mahalanobis":
+        detector = ClassMahalanobis(bench.labels(bench.train.source).cpu()).fit(Features(bench.train.embedding))
+        return lambda images: detector.score(Features(images.embedding)).numpy()
+    model, probe = bench.model, bench.probe(probing)
+    if name != "odin":
+        read = entropy if name == "entropy" else max_softmax
+        return lambda images: read(probe(images.embedding).cpu()).numpy()
+
+    def perturbed(images: Embedded) -> np.ndarray:
+        scores, bf16 = [], uses_bf16(model.device, model.config.precision)
+        with progress("ODIN", len(images.source)) as bar:
+            for _, batch in pixel_batches(model, images.source):
+                scores.append(odin(model.network, probe, batch, options.odin_epsilon, options.odin_temperature, bf16))
+                bar.update(len(batch))
+        return torch.cat(scores).numpy()
+
+    return perturbed

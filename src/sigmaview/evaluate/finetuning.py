@@ -1,0 +1,113 @@
+"""The semi-supervised protocol of the paper's Appendix A.2: the whole network learns from a few labels."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sigmaview.data import ImagePool, ImageSource, PixelRule, build_pool
+from sigmaview.errors import SigmaviewError
+from sigmaview.evaluate.bench import Bench
+from sigmaview.evaluate.classification import accuracy
+from sigmaview.evaluate.embedded import pixel_batches
+from sigmaview.evaluate.labels import labels_of, listed_rows, stratified_rows
+from sigmaview.evaluate.options import FinetuneOptions
+from sigmaview.hardware import autocast, uses_bf16
+from sigmaview.messages import note, progress
+from sigmaview.train.schedule import warmup_then_cosine
+from sigmaview.views import apply_views, draw_parameters
+from sigmaview.views.parameters import UNIFORMS
+
+FINAL_LR_SHARE = 0.1
+
+
+def evaluate_finetune(bench: Bench, options: FinetuneOptions, listing: Path | None = None) -> dict[str, Any]:
+    """The labelled images are those that `listing` names, or else a share of every class."""
+    bench.check_labels()
+    model, train, test = bench.model, bench.train_source, bench.test_source
+    chosen = train.subset(
+        listed_rows(train, listing)
+        if listing
+        else stratified_rows(labels_of(train, "training"), options.labels, bench.seed)
+    )
+    pool = build_pool(chosen, PixelRule(model.config.canvas or model.rule.size, model.rule.white_level))
+    if (used := len(_readable_rows(chosen, pool.status, "labelled"))) < 2:
+        raise SigmaviewError("Fine-tuning needs at least two labelled images. Give more with --labels.")
+    classifier = _finetuned(bench, pool, options).eval()
+
+    status: list[str] = []
+    logits = []
+    with torch.no_grad(), progress("Testing", len(test)) as bar:
+        for causes, images in pixel_batches(model, test):
+            status += causes.tolist()
+            logits.append(classifier(images)[causes == "ok"])
+            bar.update(len(images))
+    tested = test.subset(_readable_rows(test, status, "test"))
+    return accuracy(logits, bench.labels(tested)) | {
+        "images": {"train": used, "test": len(tested)},
+        "unreadable": {"train": len(chosen) - used, "test": len(test) - len(tested)},
+    }
+
+
+def _readable_rows(source: ImageSource, status: Sequence[str], role: str) -> np.ndarray:
+    readable = np.array([cause == "ok" for cause in status])
+    if not readable.all():
+        first = int(readable.argmin())
+        example = f"such as {source.ids[first]} ({status[first]})"
+        if not readable.any():
+            raise SigmaviewError(f"None of the {role} images can be read, {example}.")
+        note(f"Left out {(~readable).sum():,} of {len(source):,} {role} images that cannot be read, {example}.")
+    return np.flatnonzero(readable)
+
+
+def _finetuned(bench: Bench, pool: ImagePool, options: FinetuneOptions) -> nn.Module:
+    config, device, labels = bench.model.config, bench.model.device, bench.labels(pool.source)
+    network = copy.deepcopy(bench.model.network).requires_grad_()
+    head = nn.Linear(network.width, len(bench.classes), device=device)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    classifier = nn.Sequential(network, head).train()
+    rates = [
+        {"params": network.parameters(), "lr": options.backbone_lr},
+        {"params": head.parameters(), "lr": options.lr},
+    ]
+    optimiser = torch.optim.AdamW(rates, weight_decay=options.weight_decay, fused=True)
+    # Batches of nearly equal size, since a last one of a single image would break the batch norms.
+    steps = min(math.ceil(len(pool.readable) / options.batch_size), len(pool.readable) // 2)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: warmup_then_cosine(step, steps * options.epochs, 0, FINAL_LR_SHARE)
+    )
+    crop_and_flip = dataclasses.replace(config.views, jitter=0, grey=0, blur=(0, 0), solarise=(0, 0))
+    generator, bf16 = torch.Generator().manual_seed(bench.seed), uses_bf16(device, config.precision)
+
+    def view(rows: np.ndarray, pixels: np.ndarray) -> Tensor:
+        uniforms = torch.rand(len(rows), UNIFORMS, generator=generator).to(device)
+        drawn = draw_parameters(
+            uniforms, torch.from_numpy(pool.aspect[rows]).to(device), pool.rule.size, crop_and_flip, 0
+        )
+        images = apply_views(torch.from_numpy(pixels).to(device), drawn, config.side, crop_and_flip, 0)
+        return images.contiguous(memory_format=torch.channels_last)
+
+    with torch.enable_grad(), progress("Fine-tuning", options.epochs * len(pool.readable)) as bar:
+        for epoch in range(options.epochs):
+            batches = np.array_split(pool.order(pool.readable, bench.seed, epoch), steps)
+            for rows, pixels in zip(batches, pool.batches(batches), strict=True):
+                images = view(rows, pixels)
+                with autocast(device, bf16):
+                    embedding = network(images)
+                optimiser.zero_grad()
+                loss = functional.cross_entropy(head(embedding), labels[rows])
+                loss.backward()
+                optimiser.step()
+                schedule.step()
+                bar.update(len(rows))
+            if not loss.isfinite():
+                raise SigmaviewError(f"Fine-tuning diverged in epoch {epoch + 1}. Lower --lr and --backbone-lr.")
+    return classifier
