@@ -32,3 +32,9 @@ def progress(label: str, total: int, unit: str = "images", done: int = 0) -> tqd
         disable=_silent(),
         dynamic_ncols=True,
     )
+
+
+def aside(other_files: int, multi_frame: int) -> str:
+    """Say what a reading passed over, as sentences to append."""
+    others = f" Passed over {other_files:,} other file(s)." if other_files else ""
+    return others + (f" Took the first frame of {multi_frame:,} file(s) that have more." if multi_frame else "")

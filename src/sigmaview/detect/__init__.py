@@ -1,0 +1,27 @@
+"""Detectors, which score images by their features, and the calibration that turns scores into p-values."""
+
+from sigmaview.detect.calibration import Calibration
+from sigmaview.detect.combined import Combined
+from sigmaview.detect.density import LocalDensity
+from sigmaview.detect.detector import Detector
+from sigmaview.detect.features import Features
+from sigmaview.detect.knn import KNN
+from sigmaview.detect.mahalanobis import ClassMahalanobis, Mahalanobis
+from sigmaview.detect.patches import PatchDistance
+from sigmaview.detect.sigma import SigmaMean, SigmaStd
+from sigmaview.detect.turns import TurnLoss
+
+__all__ = [
+    "KNN",
+    "Calibration",
+    "ClassMahalanobis",
+    "Combined",
+    "Detector",
+    "Features",
+    "LocalDensity",
+    "Mahalanobis",
+    "PatchDistance",
+    "SigmaMean",
+    "SigmaStd",
+    "TurnLoss",
+]

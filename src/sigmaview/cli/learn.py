@@ -1,0 +1,92 @@
+"""The commands that learn from images."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sigmaview.cli.common import Device, FalseAlarms, ImagesArgument, Json, parse_settings, show
+
+Recipe = Annotated[str, typer.Option(help="adapt, tune, scratch, paper-cifar10, paper-imagenet, or a TOML file.")]
+Backbone = Annotated[str | None, typer.Option(help="Any timm name, or convnet.")]
+Size = Annotated[int | None, typer.Option(help="The side of the network's input, in pixels.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `sigmaview settings`.")]
+
+
+def _given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
+    """Check the settings' names here, where one such as `device` could not be mistaken for an argument."""
+    from sigmaview.config import Config, with_settings
+
+    settings = {name: value for name, value in options.items() if value is not None} | parse_settings(assignments)
+    with_settings(Config(), settings)
+    return {name: value for name, value in settings.items() if name != "recipe"}
+
+
+def demo(
+    out: Annotated[Path, typer.Option("-o", "--out", help="The folder to write.")] = Path("sigmaview-demo"),
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Train, score and report on small real images, offline."""
+    from sigmaview.demo import run_demo
+
+    shares, lines = run_demo(out, device)
+    show({"flagged": shares}, as_json, [*lines, f"Open {out / 'report.html'} to see them."])
+
+
+def fit(
+    images: ImagesArgument,
+    out: Annotated[Path, typer.Option("-o", "--out", help="The model folder to write.")],
+    recipe: Recipe = "adapt",
+    loss: Annotated[str | None, typer.Option(help="barlow or vicreg.")] = None,
+    space: Annotated[str | None, typer.Option(help="Where the Gaussian is: z, h or none.")] = None,
+    backbone: Backbone = None,
+    size: Size = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: Device = "cpu",
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model or an unfinished run.")] = False,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Learn what is normal from unlabelled images."""
+    chosen = _given(assignments, loss=loss, space=space, backbone=backbone, size=size, epochs=epochs, seed=seed)
+    from sigmaview import fitting
+
+    model = fitting.fit(images, out, recipe=recipe, device=device, resume=resume, overwrite=overwrite, **chosen)
+    show(model.info(), as_json, [*model.summary(), f"Saved in {out}."])
+
+
+def audit(
+    images: ImagesArgument,
+    out: Annotated[Path, typer.Option("-o", "--out", help="The folder to write.")],
+    false_alarms: FalseAlarms = 0.05,
+    recipe: Recipe = "adapt",
+    backbone: Backbone = None,
+    size: Size = None,
+    device: Device = "cpu",
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Find the strangest, the most uncertain and the near-duplicate images of one folder."""
+    chosen = _given(assignments, backbone=backbone, size=size)
+    from sigmaview import auditing
+
+    found = auditing.audit(images, out, false_alarms=false_alarms, recipe=recipe, device=device, **chosen)
+    ids = found.scores["id"]
+    result = {
+        "strangest": ids[found.strangest[:100]].tolist(),
+        "uncertain": ids[found.uncertain[:100]].tolist(),
+        "duplicates": [ids[rows].tolist() for rows in found.duplicates],
+    }
+    show(result, as_json, [*found.summary, f"Open {out / auditing.REPORT} to see them."])
+
+
+def settings(recipe: Recipe = "adapt", as_json: Json = False) -> None:
+    """List every setting, with its value in a recipe."""
+    from sigmaview.config import flatten
+    from sigmaview.recipes import make_config
+
+    values = flatten(make_config(recipe))
+    show(values, as_json, [f"{name:22}{'automatic' if value is None else value}" for name, value in values.items()])

@@ -1,0 +1,40 @@
+"""The `sigmaview` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from sigmaview.cli import evaluate, learn, study, use
+from sigmaview.errors import Interrupted, SigmaviewError, explained_shortages
+from sigmaview.messages import printable
+
+app = typer.Typer(
+    help="Learn from unlabelled images. Give each new one an embedding, an uncertainty and a verdict.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (learn.demo, learn.fit, use.score, use.embed, learn.audit, use.calibrate, use.export, use.info):
+    app.command()(command)
+app.command()(learn.settings)
+app.add_typer(evaluate.app, name="eval")
+app.add_typer(study.app, name="study")
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    try:
+        with explained_shortages():
+            sys.exit(app(arguments, prog_name="sigmaview"))
+    except SigmaviewError as error:
+        _stop(f"Error: {error}", 2)
+    except OSError as error:
+        _stop(f"Error: {error}. Check the path and its permissions.", 2)
+    except Interrupted as stop:
+        _stop(str(stop), stop.exit_status)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,88 @@
+"""Which images show one item, and which items to hold out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sigmaview.errors import SigmaviewError
+
+CANDIDATES = 32
+# Two sketches are alike when they lie this much closer together than the last of their candidates...
+CLOSER_THAN_BACKGROUND = 0.6
+# ...or, whatever surrounds them, within this cosine distance.
+COPY_DISTANCE = 0.03
+LARGEST_SHARE = 0.1
+MAX_SEEDS = 16_384
+SEARCH_CELLS = 2**23
+
+
+def whitened_sketches(sketches: np.ndarray) -> np.ndarray:
+    """Return unit vectors that ignore exposure, and in which what all the images share counts for little."""
+    vectors = sketches.reshape(len(sketches), -1).astype(np.float32)
+    vectors -= vectors.mean(axis=1, keepdims=True)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1
+    vectors -= vectors.mean(axis=0)
+    energy, directions = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))
+    stretch = (directions / np.sqrt(energy.clip(0) + energy.mean() + 1e-6)).astype(np.float32)
+    for start in range(0, len(vectors), 16_384):  # in place, to keep memory flat
+        piece = vectors[start : start + 16_384] @ stretch
+        vectors[start : start + 16_384] = piece / np.linalg.norm(piece, axis=1, keepdims=True).clip(1e-12)
+    return vectors
+
+
+def look_alike_pairs(sketches: np.ndarray, seeds: np.ndarray) -> list[tuple[float, int, int]]:
+    """Return (distance, seed, other) for every image that looks like one of the seeds, closest first."""
+    import torch  # its top-k is several times faster than numpy's partition
+
+    vectors = torch.from_numpy(whitened_sketches(sketches))
+    pairs: list[tuple[float, int, int]] = []
+    for piece in torch.from_numpy(seeds).split(max(64, SEARCH_CELLS // len(vectors))):
+        similarity, others = (vectors[piece] @ vectors.T).topk(min(CANDIDATES, len(vectors) // 2 + 1), dim=1)
+        distance = 1 - similarity
+        alike = distance < (CLOSER_THAN_BACKGROUND * distance[:, -1:]).clamp(min=COPY_DISTANCE)
+        alike &= others != piece[:, None]
+        pairs += zip(distance[alike].tolist(), piece[alike.nonzero()[:, 0]].tolist(), others[alike].tolist(), strict=True)
+    return sorted(pairs)
+
+
+def find_items(sketches: np.ndarray, groups: Sequence[str] | None, seeds: np.ndarray) -> np.ndarray:
+    """Number the items: one for each named group, and one for each set of look-alikes that has no name.
+
+    Only the seeds' look-alikes are sought, which keeps the time linear in the number of images.
+    """
+    names = groups or [""] * len(sketches)
+    first_of: dict[str, int] = {}
+    leader = [first_of.setdefault(name, row) if name else row for row, name in enumerate(names)]
+    size = np.bincount(leader, minlength=len(leader)).tolist()
+
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    largest = max(2, int(LARGEST_SHARE * len(leader)))  # else a chain of near misses could swallow the set
+    for distance, one, other in look_alike_pairs(sketches, seeds):
+        trusted_apart = names[one] and names[other] and distance >= COPY_DISTANCE
+        one, other = find(one), find(other)
+        if one != other and not trusted_apart and size[one] + size[other] <= largest:
+            leader[other] = one
+            size[one] += size[other]
+    return np.unique([find(row) for row in range(len(leader))], return_inverse=True)[1]
+
+
+def hold_out(items: np.ndarray, seeds: np.ndarray, wanted: int, fewest: int) -> np.ndarray:
+    """Return a mask of about `wanted` images: whole items, taken in the order of the seeds."""
+    sizes = np.bincount(items)
+    chosen = np.zeros(len(sizes), bool)
+    taken = 0
+    for item in dict.fromkeys(items[seeds].tolist()):
+        if taken < wanted and taken + sizes[item] <= max(0.6 * len(items), wanted):
+            chosen[item] = True
+            taken += sizes[item]
+    if taken < fewest:
+        raise SigmaviewError(
+            f"The {len(sizes)} group(s) cannot be split so that {fewest} image(s) are held out.\n"
+            "Give each physical item its own group, or leave the group column out."
+        )
+    return chosen[items]

@@ -1,0 +1,109 @@
+"""From pixels to everything that the detectors and the output files need, in one pass of the backbone."""
+
+import copy
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sigmaview.config import Config
+from sigmaview.detect import Features
+from sigmaview.hardware import uses_bf16
+from sigmaview.nn import Network
+from sigmaview.detect.uncertainty import UncertaintyHead
+from sigmaview.views import to_unit_range
+
+BATCH_PIXELS = {"cpu": 2**18 + 2**17, "other": 2**23}
+NEW_IDENTITY = -2
+
+
+def checksums(pixels: Tensor) -> Tensor:
+    """One int64 an image, by arithmetic that ONNX has too."""
+    flat = pixels.flatten(1)
+    places = torch.arange(1, flat.shape[1] + 1, device=pixels.device)
+    return (flat.long() * ((places * places * 40_503 + places * 2_654_435_761) % 8_388_593)).sum(dim=1)
+
+
+class Describer(nn.Module):
+    """`known` holds the references' checksums and `items` their identities, so that none is its own neighbour."""
+
+    def __init__(self, network: Network, config: Config) -> None:
+        super().__init__()
+        self.network, self.config = network, config
+        self.uncertainty = UncertaintyHead()
+        self.known = nn.Buffer(torch.tensor([-1]))
+        self.items = nn.Buffer(torch.tensor([NEW_IDENTITY]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.known.device
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, BATCH_PIXELS["cpu" if self.device.type == "cpu" else "other"] // self.config.side**2)
+
+    @cached_property
+    def bf16(self) -> bool:
+        return uses_bf16(self.device, self.config.precision)
+
+    @cached_property
+    def _rounded_backbone(self) -> nn.Module:
+        # A copy in bf16 spares autocast's conversion of every weight in every call.
+        rounded = copy.deepcopy(self.network.backbone).eval()
+        return rounded.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def from_pixels(self, pixels: Tensor, exact: bool = False, turns: bool = True) -> Features:
+        """Describe uint8 [n, size, size, 3] images."""
+        pixels = pixels.to(self.device)
+        matches = checksums(pixels)[:, None] == self.known
+        identity = torch.where(matches, self.items, NEW_IDENTITY).amax(dim=1)
+        return replace(self(to_unit_range(pixels), exact, turns), identity=identity)
+
+    def forward(self, images: Tensor, exact: bool = False, turns: bool = False) -> Features:
+        """`exact` asks for float32 on any hardware. `turns` runs the other three quarter turns too."""
+        rounded = self.bf16 and not exact
+        backbone = self._rounded_backbone if rounded else self.network.backbone
+        images = images.to(torch.bfloat16 if rounded else torch.float32, memory_format=torch.channels_last)
+        pooled, maps = backbone.with_maps(images)  # type: ignore[operator]
+        early, middle, late = (self._patches(values) for values in maps)
+        moments = [_mean_and_spread(patches) for patches in (early, middle)]
+        features = Features(
+            embedding=pooled.float(),
+            pooled=pooled.float(),
+            texture=moments[1][0],
+            statistics=torch.cat([*moments[0], *moments[1]], dim=1),
+            early_patches=early,
+            late_patches=late,
+        )
+        if turns and self.network.turn_head is not None:
+            turned = [pooled, *(backbone(images.rot90(count, (2, 3))) for count in (1, 2, 3))]
+            logs = self.network.turn_head(torch.stack(turned, dim=1).float()).log_softmax(dim=2)
+            features = replace(features, turn_loss=-(logs * torch.eye(4, device=logs.device)).sum(dim=(1, 2)) / 4)
+        return self.with_heads(features)
+
+    def with_heads(self, features: Features) -> Features:
+        """Fill in what follows from the backbone's output."""
+        mean = sigma = None
+        if self.network.space != "none":
+            mean, sigma = self.network.posterior(features.need("pooled"))
+        embedding = mean if mean is not None and self.network.embeds_mean else features.need("pooled")
+        uncertainty = self.uncertainty(embedding, features.need("statistics"))
+        return replace(features, embedding=embedding, mean=mean, sigma=sigma, uncertainty=uncertainty)
+
+    def _patches(self, values: Tensor) -> Tensor:
+        """Turn a map into [n, patches, channels], on a grid of bounded fineness."""
+        cell = math.ceil(values.shape[-1] / max(16, self.config.side // 14))
+        if cell > 1:
+            values = functional.avg_pool2d(values, cell, ceil_mode=True)
+        patches = values.flatten(2).mT
+        # A transformer's own blocks see its tokens only after such a norm. A convolution's strength is evidence.
+        return functional.layer_norm(patches, patches.shape[2:]) if self.network.backbone.fixed_size else patches
+
+
+def _mean_and_spread(patches: Tensor) -> tuple[Tensor, Tensor]:
+    values = patches.float()
+    mean = values.mean(dim=1, keepdim=True)
+    return mean[:, 0], ((values - mean).square().mean(dim=1) + 1e-8).sqrt()

@@ -1,0 +1,189 @@
+"""`fit`: from unlabelled images to a calibrated model. Every recipe runs through here."""
+
+import math
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sigmaview import store
+from sigmaview.config import Config, with_settings
+from sigmaview.data import ImagePool, Images, ImageSource, PixelRule, build_pool, find_white_level, open_images, typical_side
+from sigmaview.data.splits import MAX_SEEDS, find_items, hold_out
+from sigmaview.describer import Describer
+from sigmaview.detect.calibration import DEFAULT_RATE, images_needed
+from sigmaview.detect.catalogue import build_detectors
+from sigmaview.errors import SigmaviewError, explained_shortages
+from sigmaview.hardware import CPU, find_device
+from sigmaview.messages import aside, note
+from sigmaview.model import Model, load
+from sigmaview.nn import Network
+from sigmaview.nn.backbones import natural_size
+from sigmaview.origins import remember_origin
+from sigmaview.processes import on_first, own_device, process_group, rank
+from sigmaview.recipes import make_config
+from sigmaview.references import References
+from sigmaview.train.checkpoint import Position
+from sigmaview.train.feed import Feed
+from sigmaview.train.loop import Trainer
+from sigmaview.train.metrics import effective_rank
+from sigmaview.workspace import Workspace, open_workspace
+
+FEWEST_HELD_OUT = images_needed(DEFAULT_RATE)
+ALTERED_IMAGES = 2000
+COLLAPSED_RANK, COLLAPSED_SPREAD = 1.1, 1e-4
+
+
+def fit(
+    images: Images,
+    out: str | Path | None = None,
+    *,
+    recipe: str | Path = "adapt",
+    device: str | torch.device = CPU,
+    resume: bool = False,
+    overwrite: bool = False,
+    deadline: float = math.inf,
+    **settings: Any,
+) -> Model:
+    """Learn from `images`, and save the model in the folder `out` if one is given.
+
+    `settings` are fields of `Config`, such as `loss="vicreg"` or `views={"rotate": True}`.
+    Past `deadline`, a time of `time.monotonic`, training saves its state and raises `Interrupted`.
+    """
+    config, device = make_config(recipe, settings), own_device(find_device(device))
+    with explained_shortages(), process_group(device), open_workspace(out, resume, overwrite) as workspace:
+        source = open_images(images)
+        _check_count(len(source), config, "found")
+        config = _with_sizes(config, source)
+        position = Position(config, on_first(source.fingerprint))
+        if not on_first(lambda: workspace.is_finished(position)):
+            position = on_first(lambda: workspace.position(position))
+            # The caller's random state and gradient mode neither reach the run nor are changed by it.
+            with torch.random.fork_rng([]), torch.enable_grad():
+                torch.default_generator.manual_seed(config.seed)
+                model = _learn(source, position, device, workspace, deadline)
+            if model is not None:
+                remember_origin(model.record.model_id, source.location)
+                workspace.finish(model)
+                model.folder = workspace.target
+            on_first(lambda: None)  # the others wait here until the model is in place
+            if model is not None:
+                return model
+        assert workspace.target is not None
+        return load(workspace.target, device, config.precision)
+
+
+def _check_count(count: int, config: Config, which: str) -> None:
+    needed = FEWEST_HELD_OUT + 1 if config.frozen else 2 * (FEWEST_HELD_OUT + 1)
+    if count < needed:
+        calibrating = count if config.frozen else count // 2
+        raise SigmaviewError(
+            f"Too few images: {count} {which}, which allows no false-alarm rate below {1 / (calibrating + 1):.1%}.\n"
+            f"Recipe {config.recipe} needs {needed}, since a rate of 5% needs {FEWEST_HELD_OUT} to calibrate on. Add more."
+        )
+
+
+def _with_sizes(config: Config, source: ImageSource) -> Config:
+    """Training keeps the images at up to twice the network's size, so that small crops stay sharp."""
+    typical = typical_side(source)
+    size = config.size or natural_size(config, typical)
+    canvas = size if config.frozen else config.canvas or min(max(size, typical), 2 * size, 1024)
+    return with_settings(config, {"size": size, "canvas": canvas})
+
+
+def _read(source: ImageSource, config: Config) -> ImagePool:
+    level = find_white_level(source)
+    if level:
+        note(f"White level of deep images: {level}.")
+    found, other_files = len(source), source.other_files
+    if config.frozen and found > config.bank_size:
+        note(f"Learning from a random {config.bank_size:,} of the {found:,} images, as bank_size allows.")
+        source = source.subset(np.sort(np.random.default_rng(config.seed).permutation(found)[: config.bank_size]))
+    pool = build_pool(source, PixelRule(config.canvas or config.side, level), config.storage)
+    note(f"Read {len(pool.readable):,} images.{aside(other_files, pool.multi_frame)}")
+    faults = np.setdiff1d(np.arange(len(pool)), pool.readable)
+    if len(faults):
+        note(f"Left out {len(faults):,} unreadable file(s), such as {source.ids[faults[0]]}: {pool.status[faults[0]]}.")
+    _check_count(len(pool.readable), config, "readable")
+    return pool
+
+
+def _split(pool: ImagePool, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's item, and the mask of the rows that training must not see."""
+    rows, groups = pool.readable, pool.source.groups
+    fewest = 1 if config.frozen else FEWEST_HELD_OUT
+    wanted = min(max(round(config.holdout * len(rows)), min(FEWEST_HELD_OUT, len(rows) // 2)), config.max_holdout)
+    shuffled = np.random.default_rng(config.seed).permutation(len(rows))
+    seeds = shuffled[: MAX_SEEDS if config.frozen else 2 * wanted if wanted < 1000 else wanted]
+    items, held = np.full(len(pool), -1), np.zeros(len(pool), bool)
+    items[rows] = find_items(pool.sketches[rows], groups and [groups[row] for row in rows], seeds)
+    held[rows] = hold_out(items[rows], shuffled, wanted, fewest)
+    return items, held
+
+
+def _learn(source: ImageSource, position: Position, device: torch.device, workspace: Workspace, deadline: float) -> Model | None:
+    """Only the first process goes on after training, and returns the model."""
+    config = position.config
+    network = Network(config, download=config.pretrained).to(device)
+    pool = _read(source, config)
+    items, held = on_first(lambda: _split(pool, config))
+    training, held_out = pool.readable[~held[pool.readable]], np.flatnonzero(held)
+    on_first(workspace.begin)
+
+    def train(feed: Feed) -> None:
+        Trainer(network, feed, position, workspace.folder).run(deadline)
+        network.zero_grad()
+        network.eval().requires_grad_().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+    if not config.frozen:
+        train(Feed(pool, training, config, device))
+        if rank() > 0:
+            return None
+
+    random = np.random.default_rng([config.seed, 1])
+    if config.frozen:
+        # Held-out rows come first, since some detectors can be calibrated on no others.
+        rows = np.concatenate([held_out, random.permutation(training)])
+        count = max(config.max_holdout, len(held_out))
+        calibration = np.sort(rows[:count])
+        rows = np.concatenate([calibration, np.sort(rows[count:])])
+    else:
+        calibration, rows = held_out, np.sort(random.permutation(training)[: config.bank_size])
+    describer = Describer(network, config).to(device).eval()
+    references = References(describer, pool, items, rows, whole=len(calibration) * config.frozen)
+    places = random.permutation(np.flatnonzero(~held[rows]))[:ALTERED_IMAGES]
+    places = places[np.argsort(rows[places])]
+    clean = references.features[torch.from_numpy(places)].map(lambda values: values.to(device))
+    viewed, degraded = references.altered(places)
+    if config.frozen:
+        pairs = torch.stack([clean.need("pooled"), viewed.need("pooled")], dim=1)
+        train(Feed(pool, rows[places], config, device, ready=pairs))
+        if rank() > 0:
+            return None
+    else:
+        _check_not_collapsed(references)
+    describer.uncertainty.fit(clean.embedding, viewed, degraded)
+
+    detectors = build_detectors(config)
+    calibrations = references.calibrate(detectors, calibration, held)
+    describer.known, describer.items = references.checksums.to(device), torch.from_numpy(items[rows]).to(device)
+    ids = [pool.source.ids[row] for row in rows]
+    record = store.ModelRecord(
+        config, store.Preprocessing(pool.rule.white_level), position.data_fingerprint, uuid.uuid4().hex, len(training), ids
+    )
+    if aside_rows := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
+        note(f"{len(aside_rows):,} reference(s) lie far from the rest and do not count as normal, such as {ids[aside_rows[0]]}.")
+    return Model(record, describer, detectors, calibrations, log=(workspace.folder / store.METRICS).read_text())
+
+
+def _check_not_collapsed(references: References) -> None:
+    embeddings = references.features.embedding[:: max(1, len(references.rows) // 1000)]
+    spread = float(torch.nn.functional.normalize(embeddings).std(dim=0).norm())
+    varied = len(references.checksums.unique()) > FEWEST_HELD_OUT
+    if not math.isfinite(spread) or (varied and (spread < COLLAPSED_SPREAD or effective_rank(embeddings) < COLLAPSED_RANK)):
+        raise SigmaviewError(
+            "The model has collapsed: it gives different images the same embedding, so it was not saved.\n"
+            "Lower lr or beta, and start again with --overwrite."
+        )

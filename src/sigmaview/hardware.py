@@ -1,0 +1,38 @@
+"""Which device to use, and what it can do."""
+
+import torch
+
+from sigmaview.errors import SigmaviewError
+
+CPU = torch.device("cpu")
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise SigmaviewError(f"The device {name!r} is not available here. Use cpu, or a present cuda or mps.") from None
+    return device
+
+
+def uses_bf16(device: torch.device, precision: str = "auto") -> bool:
+    """Emulated bf16 is slower than float32, so "auto" asks for native instructions."""
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def detector_device(device: torch.device) -> torch.device:
+    """Detectors use float64, which Apple's MPS lacks."""
+    return CPU if device.type == "mps" else device

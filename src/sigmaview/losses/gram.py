@@ -1,0 +1,29 @@
+"""The squared Frobenius norm of a product, by whichever route has the smaller matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Gram(torch.autograd.Function):
+    """x @ x.T, whose gradient takes one product where autograd would take two."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x @ x.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient + gradient.mT) @ ctx.saved_tensors[0]
+
+
+def squared_product_norm(a: Tensor, b: Tensor | None = None) -> Tensor:
+    """Return the sum of the squares of `a.T @ b` (or of `a.T @ a`) for [..., N, D] inputs."""
+    count, width = a.shape[-2:]
+    if b is None:
+        return _Gram.apply(a if count < width else a.mT).square().sum(dim=(-2, -1))
+    if count < width:
+        return (_Gram.apply(a) * _Gram.apply(b)).sum(dim=(-2, -1))
+    return (a.mT @ b).square().sum(dim=(-2, -1))

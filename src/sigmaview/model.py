@@ -1,0 +1,275 @@
+"""A fitted model: it embeds, describes and judges images."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from sigmaview import card, store
+from sigmaview.config import with_settings
+from sigmaview.data import Batch, Images, ImageSource, build_pool, open_images, read_batches, row_batches
+from sigmaview.data.batches import OK
+from sigmaview.data.splits import MAX_SEEDS, find_items
+from sigmaview.describer import NEW_IDENTITY, Describer
+from sigmaview.detect import Calibration, Detector, Features
+from sigmaview.detect.calibration import DEFAULT_RATE, check_enough_to_calibrate
+from sigmaview.detect.catalogue import build_detectors
+from sigmaview.errors import SigmaviewError
+from sigmaview.files import replacing
+from sigmaview.hardware import CPU, detector_device, find_device
+from sigmaview.messages import note, progress
+from sigmaview.nn import Network
+from sigmaview.processes import from_each, own_device, rank, world_size
+from sigmaview.tensor_files import check_plain_file, damaged, read_tensors, record_text, write_tensors
+
+Columns = dict[str, np.ndarray]
+# bf16 moves a score by less than this share of the calibration scores' interquartile range.
+ROUNDING_MARGIN = 0.1
+
+
+class Distribution(NamedTuple):
+    mean: np.ndarray
+    sigma: np.ndarray
+    space: str
+
+
+@dataclass(frozen=True)
+class Examined:
+    """`ids` and `status` cover every image. `features` and `scores` cover the readable ones."""
+
+    ids: list[str]
+    status: list[str]
+    features: Features
+    scores: Columns
+    multi_frame: int = 0
+
+    @property
+    def readable(self) -> np.ndarray:
+        return np.array([cause == OK for cause in self.status], bool)
+
+    def spread(self, values: Any) -> np.ndarray:
+        """Give the readable images' values their rows, and the others NaN."""
+        values = np.asarray(values)
+        full = np.full((len(self.status), *values.shape[1:]), np.nan, values.dtype)
+        full[self.readable] = values
+        return full
+
+    def embeddings_only(self) -> "Examined":
+        return replace(self, features=replace(self.features, mean=None, sigma=None))
+
+    @staticmethod
+    def join(parts: Sequence["Examined"]) -> "Examined":
+        return Examined(
+            [name for part in parts for name in part.ids],
+            [cause for part in parts for cause in part.status],
+            Features.join([part.features for part in parts]),
+            {name: np.concatenate([part.scores[name] for part in parts]) for name in parts[0].scores},
+            sum(part.multi_frame for part in parts),
+        )
+
+
+class Model:
+    """Made by `sigmaview.fit` or `sigmaview.load`. Results follow the input's order, with NaN for unreadable images."""
+
+    def __init__(
+        self,
+        record: store.ModelRecord,
+        describer: Describer,
+        detectors: Mapping[str, Detector],
+        calibrations: Mapping[str, Calibration],
+        folder: Path | None = None,
+        log: str | None = None,
+    ) -> None:
+        self.record, self.config, self.rule = record, record.config, record.rule
+        self.describer, self.network, self.device = describer.eval(), describer.network, describer.device
+        self.detectors, self.calibrations, self.folder = dict(detectors), dict(calibrations), folder
+        self._metrics = log
+
+    @property
+    def detector_names(self) -> list[str]:
+        return list(self.detectors)
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """The lines of the training log."""
+        return [json.loads(line) for line in self._metrics_text().splitlines()]
+
+    def embed(self, images: Images) -> np.ndarray:
+        return np.concatenate([part.spread(part.features.embedding) for part in self.examine(images)])
+
+    def distribution(self, images: Images) -> Distribution:
+        if self.config.space == "none":
+            raise SigmaviewError("This model is deterministic and has no posterior. Fit one with --space z or h.")
+        found = self.describe(images)
+        return Distribution(found.spread(found.features.mean), found.spread(found.features.sigma), self.config.space)
+
+    def score(self, images: Images, false_alarms: float = DEFAULT_RATE, detector: str = "default") -> Columns:
+        """Return the arrays `id`, `score`, `p_value`, `foreign`, `uncertainty` and `status`."""
+        parts = [self.verdicts(part, false_alarms, detector) for part in self.examine(images, [detector], false_alarms)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def verdicts(self, found: Examined, false_alarms: float, detector: str) -> Columns:
+        scores = found.spread(found.scores[detector])
+        p_values = self.calibrations[detector].p_values(scores)
+        return {
+            "id": np.array(found.ids, object),
+            "score": scores,
+            "p_value": p_values,
+            "foreign": p_values <= false_alarms,
+            "uncertainty": found.spread(found.features.uncertainty),
+            "status": np.array(found.status, object),
+        }
+
+    def describe(self, images: Images, detectors: Sequence[str] = (), rate: float | None = None) -> Examined:
+        return Examined.join(list(self.examine(images, detectors, rate)))
+
+    def check_detector(self, name: str) -> None:
+        if name not in self.detectors:
+            cause = "is deterministic, so it has" if name in ("sigma_mean", "sigma_std") else "has"
+            raise SigmaviewError(f"This model {cause} no detector {name!r}. Choose from {', '.join(self.detectors)}.")
+
+    def examine(self, images: Images, detectors: Sequence[str] = (), rate: float | None = None) -> Iterator[Examined]:
+        """Yield the images a batch at a time. Given a false-alarm `rate`, close verdicts are checked in float32."""
+        for name in detectors:
+            self.check_detector(name)
+        thresholds = {name: None if rate is None else self.calibrations[name].threshold(rate) for name in detectors}
+        return self._examine(open_images(images), thresholds)
+
+    def _examine(self, source: ImageSource, thresholds: Mapping[str, float | None]) -> Iterator[Examined]:
+        share, processes = self.describer.batch_size, world_size()
+        own_rows = (rows[rank() * share :][:share] for rows in row_batches(len(source), share * processes))
+        unreadable, first_fault = 0, ""
+        with progress("Scoring" if thresholds else "Embedding", len(source)) as bar:
+            for batch in read_batches(source, self.rule, own_rows):
+                for part in from_each(self._examine_batch(source, batch, thresholds)):
+                    faults = [f"{name}: {cause}" for name, cause in zip(part.ids, part.status, strict=True) if cause != OK]
+                    unreadable, first_fault = unreadable + len(faults), first_fault or "".join(faults[:1])
+                    bar.update(len(part.ids))
+                    yield part
+        if unreadable == len(source):
+            raise SigmaviewError(f"None of the {unreadable:,} image(s) could be read ({first_fault}).")
+        if unreadable:
+            note(f"{unreadable:,} image(s) could not be read, such as {first_fault}.")
+
+    @torch.no_grad()
+    def _examine_batch(self, source: ImageSource, batch: Batch, thresholds: Mapping[str, float | None]) -> Examined:
+        readable = [place for place, cause in enumerate(batch.status) if cause == OK]
+        # With nothing to read, one blank image gives the empty result its shapes.
+        pixels = torch.from_numpy(batch.pixels[readable] if readable else self._blank())
+        features = self.features(pixels, turns="default" in thresholds)
+        scores = {name: self._settled(name, pixels, features, threshold) for name, threshold in thresholds.items()}
+        kept = Features(features.embedding, features.identity, mean=features.mean, sigma=features.sigma)
+        kept = replace(kept, uncertainty=features.uncertainty).map(lambda values: values[: len(readable)].cpu())
+        ids = [source.ids[row] for row in batch.rows.tolist()]
+        return Examined(ids, batch.status, kept, {name: scores[name][: len(readable)] for name in scores}, batch.multi_frame)
+
+    @torch.no_grad()
+    def features(self, pixels: torch.Tensor, exact: bool = False, turns: bool = True) -> Features:
+        """Describe uint8 [n, size, size, 3] pixels, on the device where the detectors are."""
+        device = detector_device(self.device)
+        return self.describer.from_pixels(pixels, exact, turns).map(lambda values: values.to(device))
+
+    def _settled(self, name: str, pixels: torch.Tensor, features: Features, threshold: float | None) -> np.ndarray:
+        """Score a batch. Where rounding has changed a verdict, the float32 score stands, as on any other hardware."""
+        scores = self.detectors[name](features).cpu().numpy()
+        if threshold is not None and self.describer.bf16:
+            close = np.flatnonzero(abs(scores - threshold) < ROUNDING_MARGIN * self.calibrations[name].spread)
+            if len(close):
+                exact = self.detectors[name](self.features(pixels[close], exact=True)).cpu().numpy()
+                changed = (exact > threshold) != (scores[close] > threshold)
+                scores[close[changed]] = exact[changed]
+        return scores
+
+    def _blank(self) -> np.ndarray:
+        return np.zeros((1, self.config.side, self.config.side, 3), np.uint8)
+
+    def info(self) -> dict[str, Any]:
+        return card.facts(self.record, self.network.width, self.calibrations)
+
+    def summary(self) -> list[str]:
+        return card.summary_lines(self.record, self.network.width, self.calibrations)
+
+    def _metrics_text(self) -> str:
+        if self._metrics is None and self.folder is not None and (self.folder / store.METRICS).exists():
+            check_plain_file(self.folder / store.METRICS)
+            self._metrics = (self.folder / store.METRICS).read_text(errors="replace")
+        return self._metrics or ""
+
+    def write_files(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / store.METRICS).write_text(self._metrics_text())
+        write_tensors(folder / store.WEIGHTS, _as_module(self.describer, self.detectors).state_dict())
+        self.write_calibration(folder)
+        (folder / store.RECORD).write_text(record_text(self.record), encoding="utf-8")
+
+    def write_calibration(self, folder: Path) -> None:
+        store.write_calibrations(folder / store.CALIBRATION, self.calibrations)
+        with replacing(folder / store.CARD) as scratch:
+            scratch.write_text(card.card_text(self.summary()), encoding="utf-8")
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write the model as a folder, whole or not at all."""
+        with store.claimed(Path(folder)) as target:
+            store.check_target(target, overwrite)
+            with store.staging(target) as finished:
+                self.write_files(finished)
+        self.folder = target
+
+    def calibrate(self, images: Images) -> None:
+        """Set new thresholds from images known to be normal. A model that has a folder is updated there."""
+        calibrations = self._calibrations_from(open_images(images))
+        if self.folder is None:
+            self.calibrations = calibrations
+            return
+        with store.claimed(self.folder):
+            if store.read_model_record(self.folder).model_id != self.record.model_id:
+                raise SigmaviewError(f"{self.folder} holds another model now. Load it again.")
+            self.calibrations = calibrations
+            self.write_calibration(self.folder)
+
+    def _calibrations_from(self, source: ImageSource) -> dict[str, Calibration]:
+        check_enough_to_calibrate(len(source), "were given")
+        found = self.describe(source, self.detector_names)
+        new = found.features.need("identity").numpy() == NEW_IDENTITY
+        if not new.all():
+            note(f"Left out {(~new).sum():,} image(s) that are among the model's references.")
+        check_enough_to_calibrate(int(new.sum()), "are readable and new to the model")
+        rows = np.flatnonzero(found.readable)[new]
+        pool = build_pool(source.subset(rows), self.rule, "stream")
+        items = find_items(pool.sketches, pool.source.groups, np.arange(min(len(rows), MAX_SEEDS)))
+        return {name: Calibration.of(scores[new], items) for name, scores in found.scores.items()}
+
+
+def _as_module(describer: Describer, detectors: Mapping[str, Detector]) -> nn.Module:
+    return nn.ModuleDict({"describer": describer, "detectors": nn.ModuleDict(detectors)})
+
+
+def load(folder: str | Path, device: str | torch.device = CPU, precision: str = "auto") -> Model:
+    """Open a model folder. This runs none of its content, downloads nothing and reads nothing outside it."""
+    folder, device = Path(folder), own_device(find_device(device))
+    record = store.read_model_record(folder)
+    config = with_settings(record.config, {"precision": precision})
+    tensors = read_tensors(folder / store.WEIGHTS)
+    try:
+        # Built without memory first, so that a config cannot claim more than the file holds.
+        with torch.device("meta"):
+            describer, detectors = Describer(Network(config), config), build_detectors(config)
+        store.restore(_as_module(describer, detectors), tensors)
+        if any(values.is_meta for values in describer.buffers()):  # some backbones compute buffers that are not saved
+            describer = Describer(Network(config), config)
+            store.restore(_as_module(describer, detectors), tensors)
+        for detector in detectors.values():
+            detector.to(detector_device(device))
+        calibrations = store.read_calibrations(folder / store.CALIBRATION, list(detectors))
+        model = Model(record, describer.to(device), detectors, calibrations, folder)
+        features = model.features(torch.from_numpy(model._blank()))
+        if not all(detector.score(features).isfinite().all() for detector in detectors.values()):
+            raise ValueError("its scores are not finite")
+    except (RuntimeError, ValueError, AttributeError, IndexError, TypeError, AssertionError) as error:
+        raise damaged(folder, f"{store.WEIGHTS} does not match {store.RECORD}: {error}") from None
+    return model

@@ -1,0 +1,42 @@
+"""The hidden layers of the projector."""
+
+import torch
+from torch import Tensor, nn
+
+from sigmaview.hardware import at_least_float32
+
+
+class DrawwiseBatchNorm(nn.Module):
+    """BatchNorm over the N of [..., N, D], with separate statistics for each view and draw."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, width: int, momentum: float = 0.1, epsilon: float = 1e-5) -> None:
+        super().__init__()
+        self.momentum, self.epsilon = momentum, epsilon
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = at_least_float32(x)
+        if self.training:
+            count, width = x.shape[-2:]
+            mean = x.mean(dim=-2, keepdim=True)
+            centred = x - mean
+            variance = (centred * centred).mean(dim=-2, keepdim=True)
+            with torch.no_grad():
+                self.running_mean.lerp_(mean.reshape(-1, width).mean(dim=0), self.momentum)
+                self.running_var.lerp_(variance.reshape(-1, width).mean(dim=0) * count / (count - 1), self.momentum)
+        else:
+            centred, variance = x - self.running_mean, self.running_var
+        return torch.addcmul(self.bias, centred, self.weight * (variance + self.epsilon).rsqrt())
+
+
+def hidden_layers(inputs: int, width: int, count: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for index in range(count):
+        layers += [nn.Linear(width if index else inputs, width, bias=False), DrawwiseBatchNorm(width), nn.ReLU()]
+    return nn.Sequential(*layers)

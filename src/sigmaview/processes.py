@@ -1,0 +1,74 @@
+"""Running as one of several processes, as torchrun starts them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed as dist
+
+from sigmaview.errors import SigmaviewError
+
+T = TypeVar("T")
+
+# A process that dies closes its sockets and is noticed at once. This bounds the wait for one that hangs.
+DEFAULT_TIMEOUT_SECONDS = 3600
+_joined = False
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _joined else 1
+
+
+def own_device(device: torch.device) -> torch.device:
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return device
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Work together with the other processes of torchrun inside this block, and only there."""
+    global _joined
+    if _joined or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        timeout = timedelta(seconds=float(os.environ.get("SIGMAVIEW_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    _joined = True
+    try:
+        yield
+    finally:
+        _joined = False
+
+
+def from_each(value: T) -> list[T]:
+    """Return every process's value, in the order of their ranks."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do the work in the first process alone, and give all of them its result or its refusal."""
+    outcome: list = [None]
+    if rank() == 0:
+        try:
+            outcome = [work()]
+        except SigmaviewError as error:
+            outcome = [error]
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], SigmaviewError):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,73 @@
+"""Named starting points for a config."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from sigmaview.config import Config, with_settings
+from sigmaview.errors import SigmaviewError
+
+MAX_FILE_BYTES = 1_000_000
+
+_PRETRAINED = {
+    "backbone": "vit_small_patch14_dinov2.lvd142m",
+    "pretrained": True,
+    "draws": 1,
+    "projector_width": 256,
+    "projector_layers": 2,
+    "views.solarise": (0, 0),
+    "max_holdout": 2000,
+}
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "adapt": _PRETRAINED | {"frozen": True, "epochs": 30, "batch_size": 128, "lr": 3e-3},
+    "tune": _PRETRAINED | {"epochs": 5, "batch_size": 32, "backbone_lr_share": 0.003, "views.min_crop": 0.25},
+    "scratch": {
+        "backbone": "convnet",
+        "loss": "vicreg",
+        "draws": 1,
+        "projector_width": 512,
+        "projector_layers": 2,
+        "views": {"count": 4, "shrink": 0.75, "min_crop": 0.25, "solarise": (0, 0)},
+        "epochs": 30,
+        "batch_size": 128,
+        "lr": 3e-3,
+        "muon_lr": 0.05,
+        "warmup_epochs": 0.5,
+        "max_holdout": 5000,
+    },
+    "paper-cifar10": {"size": 32},
+    "paper-imagenet": {"size": 224, "epochs": 100, "final_lr_share": 0.5, "views.blur": (1.0, 0.1)},
+}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        raise SigmaviewError(f"{path} is missing, or larger than {MAX_FILE_BYTES:,} bytes. Give a TOML file of settings.")
+    try:
+        text = charset_normalizer.from_bytes(path.read_bytes()).best()
+        if text is None:
+            raise ValueError("it is not text")
+        return tomllib.loads(str(text))
+    except (ValueError, RecursionError) as error:
+        raise SigmaviewError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
+
+
+def make_config(recipe: str | Path = "adapt", settings: Mapping[str, Any] | None = None) -> Config:
+    """Start from a named recipe, or from a TOML file whose `recipe` names one, and then apply the settings."""
+    from_file = read_toml(Path(recipe)) if str(recipe).lower().endswith(".toml") else {"recipe": recipe}
+    name = str(from_file.pop("recipe", "adapt"))
+    if name not in RECIPES:
+        raise SigmaviewError(f"Unknown recipe {name!r:.80}. Choose one of {', '.join(RECIPES)}, or give a .toml file.")
+    config = Config(recipe=name)
+    for changes in (RECIPES[name], from_file, settings or {}):
+        config = with_settings(config, changes)
+    if config.frozen and (config.turn_weight or config.mine):
+        raise SigmaviewError("turn_weight and mine need a backbone that learns. Use --recipe tune or scratch.")
+    if config.turn_weight and (config.views.rotate or config.views.vertical_flip):
+        # These views say that the images have no upright, so there is no turn to name.
+        config = with_settings(config, {"turn_weight": 0})
+    return config

@@ -1,0 +1,116 @@
+"""Describe a run's own images, fit the detectors on them, and calibrate."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sigmaview.data import ImagePool, PixelRule, read_batches, row_batches
+from sigmaview.describer import Describer, checksums
+from sigmaview.detect import Calibration, Combined, Detector, Features
+from sigmaview.hardware import detector_device
+from sigmaview.messages import progress
+from sigmaview.views import Views, to_unit_range
+from sigmaview.views.degrade import DEGRADATIONS
+
+KEPT_PATCH_BYTES = 2**29
+# Occlusion stays out of training, so that it can test whether the uncertainty generalises.
+TRAINED_DEGRADATIONS = ("blur", "noise", "crop")
+
+
+class References:
+    """The features of `rows`, each with a few of its patches. The first `whole` keep all, where memory allows."""
+
+    def __init__(self, describer: Describer, pool: ImagePool, items: np.ndarray, rows: np.ndarray, whole: int) -> None:
+        self.describer, self.pool, self.items, self.rows = describer, pool, items, rows
+        self.kept: list[Features] = []
+        few = math.ceil(1.1 * describer.config.patch_bank_size / len(rows))
+        thinned, sums, room = [], [], KEPT_PATCH_BYTES
+        for pixels, features in self._described(rows, "Describing", turns=False):
+            room -= features.need("early_patches").nbytes + features.need("late_patches").nbytes
+            if room > 0 and sum(map(len, self.kept)) < whole:
+                self.kept.append(features)
+            thinned.append(_with_few_patches(features, few))
+            sums.append(checksums(pixels))
+        self.features, self.checksums = Features.join(thinned), torch.cat(sums)
+
+    def _pixels(self, rows: np.ndarray, label: str) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Yield the very pixels that scoring would read."""
+        rule, batches = PixelRule(self.describer.config.side, self.pool.rule.white_level), self._batches(rows)
+        from_source = (batch.pixels for batch in read_batches(self.pool.source, rule, batches))
+        with progress(label, len(rows)) as bar:
+            for part, pixels in zip(batches, self.pool.batches(batches) if rule == self.pool.rule else from_source, strict=True):
+                yield part, torch.from_numpy(pixels)
+                bar.update(len(part))
+
+    def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        return list(row_batches(rows, self.describer.batch_size))
+
+    @torch.no_grad()
+    def _described(self, rows: np.ndarray, label: str, turns: bool) -> Iterator[tuple[Tensor, Features]]:
+        for part, pixels in self._pixels(rows, label):
+            features = self.describer(to_unit_range(pixels.to(self.describer.device)), turns=turns)
+            yield pixels, self._for_detectors(replace(features, identity=torch.from_numpy(self.items[part])))
+
+    def _for_detectors(self, features: Features) -> Features:
+        return features.map(lambda values: values.to(detector_device(self.describer.device)))
+
+    @torch.no_grad()
+    def altered(self, places: np.ndarray) -> tuple[Features, Features]:
+        """Describe one random view and one degraded copy of each of these references."""
+        describer, generator = self.describer, torch.default_generator
+        views = Views(describer.config.side, describer.config.views)
+        viewed, degraded = [], []
+        for part, pixels in self._pixels(self.rows[places], "Learning the uncertainty"):
+            pixels = pixels.to(describer.device)
+            aspect = torch.from_numpy(self.pool.aspect[part]).to(describer.device)
+            viewed.append(describer(views.one(pixels, aspect)).without_patches())
+            images = to_unit_range(pixels)
+            kinds, strengths = torch.randint(len(TRAINED_DEGRADATIONS), (len(part),)), torch.rand(len(part))
+            for kind, name in enumerate(TRAINED_DEGRADATIONS):
+                if (chosen := kinds == kind).any():
+                    images[chosen] = DEGRADATIONS[name](images[chosen], strengths[chosen].to(images.device), generator)
+            degraded.append(describer(images).without_patches())
+        return Features.join(viewed), Features.join(degraded)
+
+    @torch.no_grad()
+    def calibrate(self, detectors: Mapping[str, Detector], rows: np.ndarray, held: np.ndarray) -> dict[str, Calibration]:
+        """Fit the detectors and calibrate each on those of `rows` that it has not seen. `held` masks the held-out rows.
+
+        Behind a frozen backbone, a detector that can leave an item out is fitted and calibrated on every image.
+        """
+        frozen, unheld = self.describer.config.frozen, self.features[torch.from_numpy(~held[self.rows])]
+        on_all = {name: frozen and detector.leaves_own_out for name, detector in detectors.items()}
+        for name, detector in detectors.items():
+            detector.fit(self.features if on_all[name] else unheld)
+        kept = (self._for_detectors(self.describer.with_heads(part.map(self._to_describer))) for part in self.kept)
+        rest = (part for _, part in self._described(rows[sum(map(len, self.kept)) :], "Calibrating", turns=True))
+        found: dict[str, list[Tensor]] = {name: [] for name in detectors}
+        for features in chain(kept, rest):
+            for name, detector in detectors.items():
+                found[name].append(detector.evidence(features) if isinstance(detector, Combined) else detector(features))
+        calibrations = {}
+        for name, detector in detectors.items():
+            unseen = held[rows] | on_all[name]
+            scores = torch.cat(found[name])[: len(rows)][torch.from_numpy(unseen)]
+            if isinstance(detector, Combined):
+                detector.centre_on(scores)
+                scores = detector.combine(scores)
+            calibrations[name] = Calibration.of(scores.cpu().numpy(), self.items[rows][unseen])
+        return calibrations
+
+    def _to_describer(self, values: Tensor) -> Tensor:
+        return values.to(self.describer.device)
+
+
+def _with_few_patches(features: Features, count: int) -> Features:
+    def thinned(patches: Tensor) -> Tensor:
+        chosen = torch.rand(patches.shape[:2]).argsort(dim=1)[:, :count].to(patches.device)
+        return patches[torch.arange(len(patches), device=patches.device)[:, None], chosen]
+
+    early, late = thinned(features.need("early_patches")), thinned(features.need("late_patches"))
+    return replace(features, early_patches=early, late_patches=late, mean=None, sigma=None)

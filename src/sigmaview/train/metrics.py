@@ -1,0 +1,61 @@
+"""The training log: `metrics.jsonl`, and TensorBoard on request."""
+
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sigmaview.errors import SigmaviewError
+
+
+def effective_rank(embeddings: Tensor) -> float:
+    """The exponential of the entropy of the centred embeddings' singular values: 1 on a line, 0 on a point."""
+    values = embeddings.float().cpu()
+    if not values.isfinite().all():
+        return math.nan
+    centred = (values - values.mean(dim=0)).double()
+    gram = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp()) if singular.sum() > 0 else 0.0
+
+
+class MetricsLog:
+    """Averages the steps' terms on the device, and writes one line when asked."""
+
+    def __init__(self, path: Path, kept_bytes: int, tensorboard: Path | None) -> None:
+        self.path = path
+        with path.open("ab") as lines:
+            lines.truncate(min(kept_bytes, path.stat().st_size))
+        self.totals: dict[str, Tensor | float] = defaultdict(float)
+        self.steps = 0
+        self.board = None
+        if tensorboard is not None:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise SigmaviewError("TensorBoard is missing. Install sigmaview with its tensorboard extra.") from None
+            self.board = SummaryWriter(str(tensorboard))
+
+    def add(self, terms: dict[str, Tensor]) -> None:
+        self.steps += 1
+        for name, value in terms.items():
+            self.totals[name] = self.totals[name] + value
+
+    def write(self, step: int, **facts: float) -> dict[str, float]:
+        line = {"step": step, **facts, **{name: float(total) / self.steps for name, total in self.totals.items()}}
+        self.totals.clear()
+        self.steps = 0
+        with self.path.open("a") as lines:
+            print(json.dumps({name: x if math.isfinite(x) else None for name, x in line.items()}), file=lines)
+        if self.board is not None:
+            for name, value in line.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()
+        return line
+
+    def close(self) -> None:
+        if self.board is not None:
+            self.board.close()

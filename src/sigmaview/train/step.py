@@ -1,0 +1,64 @@
+"""One guarded update of the weights. It never waits for the device, so a CUDA graph can hold all of it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from sigmaview.config import Config
+from sigmaview.train.distributed import synchronised
+from sigmaview.train.learner import Learner, Observed, StepInputs
+from sigmaview.train.muon import Muon
+
+
+class Step:
+    def __init__(self, learner: Learner, config: Config, device: torch.device) -> None:
+        self.learner, self.clip = learner, config.clip
+        learner.network.backbone.requires_grad_(not config.frozen)
+        self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
+        self.optimisers = _optimisers(learner, config, device)
+        self.rates = [(group["lr"], float(group["lr"])) for each in self.optimisers for group in each.param_groups]
+        self.bad_in_a_row = torch.zeros((), device=device)
+        self.compute: Callable[[StepInputs], tuple[Tensor, Observed]] = synchronised(learner)
+
+    def set_rate(self, share: float) -> None:
+        for rate, peak in self.rates:
+            rate.fill_(peak * share)
+
+    def __call__(self, inputs: StepInputs) -> Observed:
+        """A step whose loss, gradient or running statistics are not finite changes nothing."""
+        statistics = list(self.learner.buffers())
+        before = [values.clone() for values in statistics]
+        self.learner.zero_grad()
+        loss, observed = self.compute(inputs)
+        loss.backward()
+        with torch.no_grad():
+            norm = nn.utils.clip_grad_norm_(self.weights, self.clip, foreach=loss.device.type != "mps")
+            sound = torch.cat([values.flatten().float() for values in (loss, norm, *statistics)]).isfinite().all()
+            bad = (~sound).float()
+            for optimiser in self.optimisers:
+                # Fused optimisers skip their update on this flag, which GradScaler sets in the same way.
+                optimiser.found_inf = bad  # type: ignore[attr-defined]
+                optimiser.step()
+            for values, old in zip(statistics, before, strict=True):
+                torch.where(sound, values, old, out=values)
+            self.bad_in_a_row.add_(1).mul_(bad)
+        return observed._replace(terms={**observed.terms, "gradient_norm": norm, "skipped": bad})
+
+
+def _optimisers(learner: Learner, config: Config, device: torch.device) -> list[torch.optim.Optimizer]:
+    backbone = [weight for weight in learner.network.backbone.parameters() if weight.requires_grad]
+    heads = [weight for name, weight in learner.named_parameters() if not name.startswith("network.backbone.")]
+    layers = [module for module in learner.network.backbone.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    matrices = [layer.weight for layer in layers if config.muon_lr and layer.weight.requires_grad]
+    others = [weight for weight in backbone if not any(weight is matrix for matrix in matrices)]
+    groups = [
+        {"params": weights, "lr": torch.tensor(config.lr * share, device=device)}
+        for weights, share in ((heads, 1.0), (others, config.backbone_lr_share))
+        if weights
+    ]
+    adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True, capturable=device.type == "cuda")
+    if not matrices:
+        return [adamw]
+    rate = torch.tensor(config.muon_lr, device=device)
+    return [adamw, Muon(matrices, rate, torch.bfloat16 if learner.bf16 else torch.float32)]

@@ -1,0 +1,63 @@
+"""The complete views, from stored pixels to the network's input."""
+
+import torch
+from torch import Tensor
+
+from sigmaview.config import ViewSettings
+from sigmaview.views import colour, geometry
+from sigmaview.views.parameters import UNIFORMS, ViewParameters, draw_parameters
+
+# Uncompiled, each operation is a pass over its input, so a CPU does best on pieces that stay in its cache.
+CPU_PIECE_PIXELS = 131_072
+
+
+def to_unit_range(pixels: Tensor) -> Tensor:
+    """Turn uint8 [n, h, w, 3] into float32 [n, 3, h, w] in [0, 1], channels-last in memory."""
+    return pixels.permute(0, 3, 1, 2).float().div_(255)
+
+
+def apply_views(pixels: Tensor, chosen: ViewParameters, size: int, settings: ViewSettings, view: int) -> Tensor:
+    """Make one view of uint8 [n, h, w, 3] pixels. What the settings rule out is not computed."""
+    planes = pixels.permute(0, 3, 1, 2).contiguous().float()
+    images = geometry.crop(planes, chosen.box, size, chosen.flip, chosen.vertical_flip).div_(255)
+    if settings.rotate:
+        images = geometry.turn(images, chosen.turns)
+    if settings.jitter:
+        images = colour.jitter(images, chosen.jitter, chosen.jitter_order)
+    if settings.grey:
+        images = colour.to_grey(images, chosen.grey)
+    if settings.blur[view % 2]:
+        images = geometry.blur(images, chosen.blur_sigma, radius=max(1, size // 20))
+    if settings.solarise[view % 2]:
+        images = colour.solarise(images, chosen.solarise)
+    return images
+
+
+class Views:
+    """Make `settings.count` random views, each float32 [n, 3, size, size], of square uint8 [n, s, s, 3] images."""
+
+    def __init__(self, size: int, settings: ViewSettings | None = None) -> None:
+        self.size = size
+        self.settings = settings or ViewSettings()
+
+    def __call__(self, pixels: Tensor, aspect: Tensor | None = None, uniforms: Tensor | None = None) -> list[Tensor]:
+        """`aspect` is each image's width over its height before it was squashed. `uniforms` fixes the draw."""
+        if aspect is None:
+            aspect = torch.ones(len(pixels), device=pixels.device)
+        if uniforms is None:
+            uniforms = torch.rand(self.settings.count, len(pixels), UNIFORMS, device=pixels.device)
+        return [self._make(pixels, aspect, uniforms[view], view) for view in range(self.settings.count)]
+
+    def one(self, pixels: Tensor, aspect: Tensor) -> Tensor:
+        """Make a single view, from the CPU's random numbers."""
+        return self._make(pixels, aspect, torch.rand(len(pixels), UNIFORMS).to(pixels.device), 0)
+
+    def _make(self, pixels: Tensor, aspect: Tensor, uniforms: Tensor, view: int) -> Tensor:
+        chosen = draw_parameters(uniforms, aspect, pixels.shape[1], self.settings, view)
+        if pixels.device.type != "cpu" or torch.compiler.is_compiling():
+            return apply_views(pixels, chosen, self.size, self.settings, view)
+        piece = max(1, CPU_PIECE_PIXELS // self.size**2)
+        pieces = zip(pixels.split(piece), *(values.split(piece) for values in chosen), strict=True)
+        return torch.cat(
+            [apply_views(part, ViewParameters(*rest), self.size, self.settings, view) for part, *rest in pieces]
+        )
