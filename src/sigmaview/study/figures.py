@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from statistics import fmean
 
 import numpy as np
@@ -17,6 +18,7 @@ from sigmaview.study.sections import SPACE_NAMES, Section, Variant
 
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#cc3311"
 COLOURS = (BLUE, ORANGE, "#009e73", "#cc79a7", "#56b4e9", RED)
+SHAPES = "os^DvP"
 AXIS_NAMES = {name: f"{title}, nats" for name, title in INFORMATION_NAMES.items()}
 AXIS_NAMES |= {"invariance": "Invariance loss", "regularisation": "Regularisation loss"}
 
@@ -40,13 +42,17 @@ def _panels(count: int, width: float) -> tuple[Figure, list[Axes]]:
 
 def _information(x: str, ys: tuple[str, ...], section: Section) -> Figure:
     figure, panels = _panels(len(ys), 2.5 + 4 * len(ys))
+    variants = [each for each in section.variants if each.loss == "barlow" and each.prior != "mixture"]
+    variants = [each for each in variants if all(section.values(each, "training", name) for name in (x, *ys))]
+    shapes = dict(zip(sorted({each.beta for each in variants if each.beta is not None}), cycle(SHAPES)))
     for axes, y in zip(panels, ys, strict=True):
-        for variant in section.variants:
-            across, up = (section.values(variant, "training", name).values() for name in (x, y))
-            if variant.loss == "barlow" and variant.prior != "mixture" and across and up:
-                _point(axes, variant, fmean(across), fmean(up))
+        for variant in variants:
+            point = [fmean(section.values(variant, "training", name).values()) for name in (x, y)]
+            _point(axes, variant, point[0], point[1], shapes)
+        for beta, shape in shapes.items():
+            axes.scatter([], [], 30, "grey", marker=shape, label=f"β = {beta:g}")
         axes.set(xlabel=AXIS_NAMES[x], ylabel=AXIS_NAMES[y])
-        axes.margins(0.15)
+        axes.margins(0.1)
         limit = math.log(section.batch_size)
         for name, reach, line in ((x, axes.dataLim.x1, axes.axvline), (y, axes.dataLim.y1, axes.axhline)):
             if name in INFORMATION_NAMES and reach > limit:
@@ -54,15 +60,15 @@ def _information(x: str, ys: tuple[str, ...], section: Section) -> Figure:
     return figure
 
 
-def _point(axes: Axes, variant: Variant, x: float, y: float) -> None:
-    if variant.space == "none":
+def _point(axes: Axes, variant: Variant, x: float, y: float, shapes: dict[float, str]) -> None:
+    """Colour gives the space, filling K, and shape beta."""
+    if variant.beta is None:
         axes.scatter(x, y, 140, RED, marker="*", label=SPACE_NAMES["none"])
         return
-    colour, single = BLUE if variant.space == "z" else ORANGE, variant.draws == 1
-    label = f"{SPACE_NAMES[variant.space]}, K = {variant.draws}"
-    axes.scatter(x, y, 45, facecolors="none" if single else colour, edgecolors=colour, label=label)
-    # The two K of one beta often lie close together, so their labels go to different sides.
-    axes.annotate(f"β = {variant.beta:g}", (x, y), (5, -10 if single else 5), textcoords="offset points", size=7.5)
+    colour = BLUE if variant.space == "z" else ORANGE
+    filling = "none" if variant.draws == 1 else colour
+    axes.scatter(x, y, 50, marker=shapes[variant.beta], facecolors=filling, edgecolors=colour)
+    axes.fill([], [], facecolor=filling, edgecolor=colour, label=f"{SPACE_NAMES[variant.space]}, K = {variant.draws}")
 
 
 def _quantiles(section: Section, space: str, group: str) -> dict[float | None, np.ndarray]:
