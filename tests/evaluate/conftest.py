@@ -4,7 +4,15 @@ from PIL import Image
 
 import sigmaview
 
-TINY = {"recipe": "scratch", "backbone": "convnet", "size": 16, "epochs": 1, "projector_width": 32, "precision": "fp32"}
+TINY = {
+    "recipe": "scratch",
+    "backbone": "convnet",
+    "size": 16,
+    "epochs": 1,
+    "projector_width": 32,
+    "precision": "fp32",
+    "turn_weight": 0,
+}
 TINTS = {"blue": (0, 0, 120), "green": (0, 120, 0), "red": (120, 0, 0)}
 
 

@@ -67,7 +67,7 @@ def _detection(section: Section) -> Table:
         rows.append(([LOSS_NAMES[loss], name], entries))
     caption = (
         f"AUROC, mean over the foreign sets, at the default β, the normal prior and K = {section.usual_draws}. "
-        f"{ON_FOREIGN} They appear to be the best of many settings: Tables 7 and 8 are the closer comparison."
+        f"{ON_FOREIGN} Its Table 3 seems to be the best of many settings: Tables 7 and 8 are the closer comparison."
     )
     return _table(
         3, "out-of-distribution detection", caption, ["Method", "Detector"], [SPACE_NAMES[s] for s in spaces], rows

@@ -62,6 +62,10 @@ class Table:
     def has_results(self) -> bool:
         return any(entry.seeds for _, entries in self.rows for entry in entries)
 
+    @property
+    def has_published(self) -> bool:
+        return any(entry.theirs for _, entries in self.rows for entry in entries)
+
     def markdown(self) -> str:
         lines = [[*self.labels, *self.columns], ["---"] * (len(self.labels) + len(self.columns))]
         for words, entries in self.rows:
