@@ -62,8 +62,12 @@ def audit(
         write_columns([scores], Path(out) / SCORES)
         rows = [row for members in duplicates for row in members]
         numbers = np.repeat(np.arange(1, len(duplicates) + 1), [len(members) for members in duplicates])
-        write_columns([{"set": numbers, "id": scores["id"][rows], "status": scores["status"][rows]}], Path(out) / DUPLICATES)
-        findings = gather(model, source, found, "Audit", summary, false_alarms, references=source, duplicates=duplicates)
+        write_columns(
+            [{"set": numbers, "id": scores["id"][rows], "status": scores["status"][rows]}], Path(out) / DUPLICATES
+        )
+        findings = gather(
+            model, source, found, "Audit", summary, false_alarms, references=source, duplicates=duplicates
+        )
         write_report(findings, Path(out) / REPORT)
     orders = (distinct_order(scores[name], duplicates) for name in ("score", "uncertainty"))
     return Audit(scores, next(orders), next(orders), duplicates, summary)

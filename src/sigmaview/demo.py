@@ -23,6 +23,7 @@ RECIPE = "scratch"
 SETTINGS: dict[str, Any] = {
     "space": "z",
     "epochs": 25,
+    "turn_weight": 0,
     "views": {"count": 2, "shrink": 1, "min_crop": 0.6, "flip": False},  # a mirrored digit is not that digit
 }
 
@@ -51,7 +52,10 @@ def run_demo(folder: Path, device: str = "cpu") -> tuple[dict[str, float], list[
     """Return the share of each kind that was flagged, and the same in words."""
     sets = demo_images()
     training = open_images(sets.pop("training"))
-    if store.is_model(folder / "model") and store.read_model_record(folder / "model").data_fingerprint != training.fingerprint():
+    if (
+        store.is_model(folder / "model")
+        and store.read_model_record(folder / "model").data_fingerprint != training.fingerprint()
+    ):
         raise SigmaviewError(f"{folder / 'model'} holds a model that is not the demo's. Choose another folder with -o.")
     model = fit(training, folder / "model", recipe=RECIPE, device=device, overwrite=True, **SETTINGS)
 

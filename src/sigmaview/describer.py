@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from sigmaview.config import Config
 from sigmaview.detect import Features
+from sigmaview.detect.uncertainty import UncertaintyHead
 from sigmaview.hardware import uses_bf16
 from sigmaview.nn import Network
-from sigmaview.detect.uncertainty import UncertaintyHead
 from sigmaview.views import to_unit_range
 
 BATCH_PIXELS = {"cpu": 2**18 + 2**17, "other": 2**23}
@@ -69,12 +69,15 @@ class Describer(nn.Module):
         images = images.to(torch.bfloat16 if rounded else torch.float32, memory_format=torch.channels_last)
         pooled, maps = backbone.with_maps(images)  # type: ignore[operator]
         early, middle, late = (self._patches(values) for values in maps)
-        moments = [_mean_and_spread(patches) for patches in (early, middle)]
+        statistics = _mean_and_spread(early)
+        if not self.network.backbone.fixed_size:
+            # A convolution's responses are skewed. On this near-log scale, too little texture shows too.
+            statistics = (25 * statistics).asinh()
         features = Features(
             embedding=pooled.float(),
             pooled=pooled.float(),
-            texture=moments[1][0],
-            statistics=torch.cat([*moments[0], *moments[1]], dim=1),
+            texture=middle.float().mean(dim=1),
+            statistics=statistics,
             early_patches=early,
             late_patches=late,
         )
@@ -103,7 +106,7 @@ class Describer(nn.Module):
         return functional.layer_norm(patches, patches.shape[2:]) if self.network.backbone.fixed_size else patches
 
 
-def _mean_and_spread(patches: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_and_spread(patches: Tensor) -> Tensor:
     values = patches.float()
     mean = values.mean(dim=1, keepdim=True)
-    return mean[:, 0], ((values - mean).square().mean(dim=1) + 1e-8).sqrt()
+    return torch.cat([mean[:, 0], ((values - mean).square().mean(dim=1) + 1e-8).sqrt()], dim=1)

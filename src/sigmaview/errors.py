@@ -11,7 +11,7 @@ class SigmaviewError(Exception):
 
 
 class Interrupted(BaseException):
-    """Training was asked to stop, and has saved its state. `signal_number` is 0 where no signal reached this process."""
+    """Training was asked to stop, and has saved its state. `signal_number` is 0 where no signal came here."""
 
     def __init__(self, message: str, signal_number: int = 0) -> None:
         super().__init__(message)

@@ -44,7 +44,9 @@ def export_onnx(model: Model, path: str | Path, detector: str = "default") -> No
     model.check_detector(detector)
     scorer, side = _Scorer(model, detector).eval(), model.config.side
     if sum(values.nbytes for values in scorer.state_dict().values()) > MAX_BYTES:
-        raise SigmaviewError("This model does not fit in the 2 GiB of one ONNX file. Use a smaller backbone or bank_size.")
+        raise SigmaviewError(
+            "This model does not fit in the 2 GiB of one ONNX file. Use a smaller backbone or bank_size."
+        )
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)

@@ -10,7 +10,16 @@ import torch
 
 from sigmaview import store
 from sigmaview.config import Config, with_settings
-from sigmaview.data import ImagePool, Images, ImageSource, PixelRule, build_pool, find_white_level, open_images, typical_side
+from sigmaview.data import (
+    ImagePool,
+    Images,
+    ImageSource,
+    PixelRule,
+    build_pool,
+    find_white_level,
+    open_images,
+    typical_side,
+)
 from sigmaview.data.splits import MAX_SEEDS, find_items, hold_out
 from sigmaview.describer import Describer
 from sigmaview.detect.calibration import DEFAULT_RATE, images_needed
@@ -81,7 +90,7 @@ def _check_count(count: int, config: Config, which: str) -> None:
         calibrating = count if config.frozen else count // 2
         raise SigmaviewError(
             f"Too few images: {count} {which}, which allows no false-alarm rate below {1 / (calibrating + 1):.1%}.\n"
-            f"Recipe {config.recipe} needs {needed}, since a rate of 5% needs {FEWEST_HELD_OUT} to calibrate on. Add more."
+            f"Recipe {config.recipe} needs {needed}, since 5% needs {FEWEST_HELD_OUT} to calibrate on. Add more."
         )
 
 
@@ -123,7 +132,9 @@ def _split(pool: ImagePool, config: Config) -> tuple[np.ndarray, np.ndarray]:
     return items, held
 
 
-def _learn(source: ImageSource, position: Position, device: torch.device, workspace: Workspace, deadline: float) -> Model | None:
+def _learn(
+    source: ImageSource, position: Position, device: torch.device, workspace: Workspace, deadline: float
+) -> Model | None:
     """Only the first process goes on after training, and returns the model."""
     config = position.config
     network = Network(config, download=config.pretrained).to(device)
@@ -171,10 +182,17 @@ def _learn(source: ImageSource, position: Position, device: torch.device, worksp
     describer.known, describer.items = references.checksums.to(device), torch.from_numpy(items[rows]).to(device)
     ids = [pool.source.ids[row] for row in rows]
     record = store.ModelRecord(
-        config, store.Preprocessing(pool.rule.white_level), position.data_fingerprint, uuid.uuid4().hex, len(training), ids
+        config,
+        store.Preprocessing(pool.rule.white_level),
+        position.data_fingerprint,
+        uuid.uuid4().hex,
+        len(training),
+        ids,
     )
     if aside_rows := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
-        note(f"{len(aside_rows):,} reference(s) lie far from the rest and do not count as normal, such as {ids[aside_rows[0]]}.")
+        note(
+            f"{len(aside_rows):,} reference(s) in small odd clusters were set aside, such as {ids[aside_rows[0]]}."
+        )
     return Model(record, describer, detectors, calibrations, log=(workspace.folder / store.METRICS).read_text())
 
 
@@ -182,7 +200,9 @@ def _check_not_collapsed(references: References) -> None:
     embeddings = references.features.embedding[:: max(1, len(references.rows) // 1000)]
     spread = float(torch.nn.functional.normalize(embeddings).std(dim=0).norm())
     varied = len(references.checksums.unique()) > FEWEST_HELD_OUT
-    if not math.isfinite(spread) or (varied and (spread < COLLAPSED_SPREAD or effective_rank(embeddings) < COLLAPSED_RANK)):
+    if not math.isfinite(spread) or (
+        varied and (spread < COLLAPSED_SPREAD or effective_rank(embeddings) < COLLAPSED_RANK)
+    ):
         raise SigmaviewError(
             "The model has collapsed: it gives different images the same embedding, so it was not saved.\n"
             "Lower lr or beta, and start again with --overwrite."

@@ -147,7 +147,9 @@ class Model:
         with progress("Scoring" if thresholds else "Embedding", len(source)) as bar:
             for batch in read_batches(source, self.rule, own_rows):
                 for part in from_each(self._examine_batch(source, batch, thresholds)):
-                    faults = [f"{name}: {cause}" for name, cause in zip(part.ids, part.status, strict=True) if cause != OK]
+                    faults = [
+                        f"{name}: {cause}" for name, cause in zip(part.ids, part.status, strict=True) if cause != OK
+                    ]
                     unreadable, first_fault = unreadable + len(faults), first_fault or "".join(faults[:1])
                     bar.update(len(part.ids))
                     yield part
@@ -166,7 +168,9 @@ class Model:
         kept = Features(features.embedding, features.identity, mean=features.mean, sigma=features.sigma)
         kept = replace(kept, uncertainty=features.uncertainty).map(lambda values: values[: len(readable)].cpu())
         ids = [source.ids[row] for row in batch.rows.tolist()]
-        return Examined(ids, batch.status, kept, {name: scores[name][: len(readable)] for name in scores}, batch.multi_frame)
+        return Examined(
+            ids, batch.status, kept, {name: scores[name][: len(readable)] for name in scores}, batch.multi_frame
+        )
 
     @torch.no_grad()
     def features(self, pixels: torch.Tensor, exact: bool = False, turns: bool = True) -> Features:

@@ -36,6 +36,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "batch_size": 128,
         "lr": 3e-3,
         "muon_lr": 0.05,
+        "turn_weight": 5,
         "warmup_epochs": 0.5,
         "max_holdout": 5000,
     },
@@ -46,7 +47,9 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def read_toml(path: Path) -> dict[str, Any]:
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-        raise SigmaviewError(f"{path} is missing, or larger than {MAX_FILE_BYTES:,} bytes. Give a TOML file of settings.")
+        raise SigmaviewError(
+            f"{path} is missing, or larger than {MAX_FILE_BYTES:,} bytes. Give a TOML file of settings."
+        )
     try:
         text = charset_normalizer.from_bytes(path.read_bytes()).best()
         if text is None:
@@ -65,8 +68,10 @@ def make_config(recipe: str | Path = "adapt", settings: Mapping[str, Any] | None
     config = Config(recipe=name)
     for changes in (RECIPES[name], from_file, settings or {}):
         config = with_settings(config, changes)
-    if config.frozen and (config.turn_weight or config.mine):
-        raise SigmaviewError("turn_weight and mine need a backbone that learns. Use --recipe tune or scratch.")
+    if config.frozen and (config.turn_weight or config.mine or config.views.count > 2):
+        raise SigmaviewError(
+            "turn_weight, mine and views.count need a backbone that learns. Use --recipe tune or scratch."
+        )
     if config.turn_weight and (config.views.rotate or config.views.vertical_flip):
         # These views say that the images have no upright, so there is no turn to name.
         config = with_settings(config, {"turn_weight": 0})

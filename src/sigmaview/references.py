@@ -43,7 +43,9 @@ class References:
         rule, batches = PixelRule(self.describer.config.side, self.pool.rule.white_level), self._batches(rows)
         from_source = (batch.pixels for batch in read_batches(self.pool.source, rule, batches))
         with progress(label, len(rows)) as bar:
-            for part, pixels in zip(batches, self.pool.batches(batches) if rule == self.pool.rule else from_source, strict=True):
+            for part, pixels in zip(
+                batches, self.pool.batches(batches) if rule == self.pool.rule else from_source, strict=True
+            ):
                 yield part, torch.from_numpy(pixels)
                 bar.update(len(part))
 
@@ -78,7 +80,9 @@ class References:
         return Features.join(viewed), Features.join(degraded)
 
     @torch.no_grad()
-    def calibrate(self, detectors: Mapping[str, Detector], rows: np.ndarray, held: np.ndarray) -> dict[str, Calibration]:
+    def calibrate(
+        self, detectors: Mapping[str, Detector], rows: np.ndarray, held: np.ndarray
+    ) -> dict[str, Calibration]:
         """Fit the detectors and calibrate each on those of `rows` that it has not seen. `held` masks the held-out rows.
 
         Behind a frozen backbone, a detector that can leave an item out is fitted and calibrated on every image.
@@ -92,7 +96,9 @@ class References:
         found: dict[str, list[Tensor]] = {name: [] for name in detectors}
         for features in chain(kept, rest):
             for name, detector in detectors.items():
-                found[name].append(detector.evidence(features) if isinstance(detector, Combined) else detector(features))
+                found[name].append(
+                    detector.evidence(features) if isinstance(detector, Combined) else detector(features)
+                )
         calibrations = {}
         for name, detector in detectors.items():
             unseen = held[rows] | on_all[name]

@@ -93,7 +93,9 @@ def read_calibrations(path: Path, names: list[str]) -> dict[str, Calibration]:
         found = {name: (tensors[f"{name}.scores"].float().numpy(), int(tensors[f"{name}.items"])) for name in names}
     except (KeyError, RuntimeError, ValueError, OverflowError) as error:
         raise damaged(path, f"{error} is missing or malformed") from None
-    if not all(scores.ndim == 1 and np.isfinite(scores).all() and 0 < items <= len(scores) for scores, items in found.values()):
+    if not all(
+        scores.ndim == 1 and np.isfinite(scores).all() and 0 < items <= len(scores) for scores, items in found.values()
+    ):
         raise damaged(path, "its scores are malformed")
     return {name: Calibration(np.sort(scores), items) for name, (scores, items) in found.items()}
 
@@ -105,7 +107,9 @@ def check_target(folder: Path, overwrite: bool) -> None:
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SigmaviewError(f"{folder} exists and is not a model, so it is left alone. Choose a new or empty folder.")
     if folder.resolve() == Path.cwd() or os.path.ismount(folder):
-        raise SigmaviewError(f"{folder} is in use and cannot be swapped whole. Name a folder in it: {folder / 'model'}.")
+        raise SigmaviewError(
+            f"{folder} is in use and cannot be swapped whole. Name a folder in it: {folder / 'model'}."
+        )
 
 
 @contextmanager

@@ -77,7 +77,9 @@ def open_workspace(out: str | Path | None, resume: bool, overwrite: bool) -> Ite
             folder = target.with_name(f"{target.name}.partial")
             store.check_target(target, overwrite or resume)
             if (folder / CHECKPOINT).exists() and not (resume or overwrite):
-                raise SigmaviewError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
+                raise SigmaviewError(
+                    f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite."
+                )
             return Workspace(folder, target, resume, overwrite)
 
         workspace = on_first(claim)

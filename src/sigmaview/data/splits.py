@@ -41,7 +41,9 @@ def look_alike_pairs(sketches: np.ndarray, seeds: np.ndarray) -> list[tuple[floa
         distance = 1 - similarity
         alike = distance < (CLOSER_THAN_BACKGROUND * distance[:, -1:]).clamp(min=COPY_DISTANCE)
         alike &= others != piece[:, None]
-        pairs += zip(distance[alike].tolist(), piece[alike.nonzero()[:, 0]].tolist(), others[alike].tolist(), strict=True)
+        pairs += zip(
+            distance[alike].tolist(), piece[alike.nonzero()[:, 0]].tolist(), others[alike].tolist(), strict=True
+        )
     return sorted(pairs)
 
 

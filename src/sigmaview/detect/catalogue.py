@@ -22,8 +22,8 @@ def default_detector(config: Config) -> Combined:
         return Combined(parts, sharpness=4.0)
     parts = {"object": (LocalDensity("embedding"), 1.0), "texture": (Mahalanobis("statistics"), 1.0)}
     if config.turn_weight:
-        parts["turns"] = TurnLoss(), 1.0
-    return Combined(parts, sharpness=1.0)
+        parts["turns"] = TurnLoss(), 0.5
+    return Combined(parts, sharpness=0.5)
 
 
 def build_detectors(config: Config) -> dict[str, Detector]:

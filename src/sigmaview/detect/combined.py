@@ -10,14 +10,12 @@ from sigmaview.detect.detector import Detector
 from sigmaview.detect.features import Features
 from sigmaview.detect.intruders import find_intruders
 
-CENTRING_SAMPLE = 128
-
 
 class Combined(Detector):
     """A soft maximum of the parts' weighted log ratios to their usual values. Parts must score above zero.
 
     Log ratios are not rescaled by their spread, so evidence that barely varies in a set barely counts there.
-    A `sharpness` near zero gives the mean.
+    A `sharpness` near zero gives the mean. After `fit`, `centre_on` learns the usual values.
     """
 
     usual: Tensor
@@ -34,11 +32,11 @@ class Combined(Detector):
 
     def fit(self, reference: Features) -> Self:
         self.to(reference.embedding.device)
-        self.set_aside = find_intruders(reference)
+        self.set_aside = find_intruders(reference.embedding)
         sound = reference[~self.set_aside]
         for detector in self.detectors:
             detector.fit(sound)
-        self.centre_on(self.evidence(sound[:: max(1, len(sound) // CENTRING_SAMPLE)]))
+        self.usual = torch.zeros_like(self.weights)
         return self
 
     def centre_on(self, evidence: Tensor) -> None:

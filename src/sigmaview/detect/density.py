@@ -42,7 +42,9 @@ class LocalDensity(Detector):
         return self
 
     def forward(self, features: Features) -> Tensor:
-        distances, rows = nearest(self._vectors(features), features.identity, self.bank, self.owners, self._count(CONTEXT))
+        distances, rows = nearest(
+            self._vectors(features), features.identity, self.bank, self.owners, self._count(CONTEXT)
+        )
         return distances[:, : self._count(NEIGHBOURS)].mean(dim=1) / self.spacing[rows].mean(dim=1) ** DENSITY_POWER
 
     def _vectors(self, features: Features) -> Tensor:

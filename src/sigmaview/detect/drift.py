@@ -23,7 +23,7 @@ class BatchSummary:
 
     def sentences(self) -> list[str]:
         lines = [
-            f"Flagged {self.flagged:,} of {self.scored:,} images at a false-alarm rate of {100 * self.false_alarms:g}%.",
+            f"Flagged {self.flagged:,} of {self.scored:,} images at a {100 * self.false_alarms:g}% false-alarm rate.",
             f"Chance explains about {self.expected_by_chance:,.0f}, and up to {self.most_by_chance:,}.",
             "The batch as a whole has drifted: it is stranger than the normal images were."
             if self.drifted
@@ -46,4 +46,6 @@ def summarise(p_values: np.ndarray, calibration: Calibration, rate: float, items
     # Mann and Whitney's test: the mean p-value of normal images is one half.
     drifted = count > 0 and (0.5 - scored.mean()) / math.sqrt(variance / 12) > DRIFT_Z
     flagged = int((scored <= rate).sum())
-    return BatchSummary(count, len(p_values) - count, flagged, rate, rate * count, round(most_share * count), bool(drifted))
+    return BatchSummary(
+        count, len(p_values) - count, flagged, rate, rate * count, round(most_share * count), bool(drifted)
+    )

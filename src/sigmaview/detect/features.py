@@ -16,7 +16,7 @@ class Features:
     identity: Tensor | None = None  # int64; an image is never a neighbour of a reference with its own identity
     pooled: Tensor | None = None  # the backbone's output, which the heads read
     texture: Tensor | None = None  # a middle layer's map, averaged over the image
-    statistics: Tensor | None = None  # the mean and spread of each channel of the maps
+    statistics: Tensor | None = None  # the mean and spread of each channel of the early map
     early_patches: Tensor | None = None  # [n, patches, channels]
     late_patches: Tensor | None = None
     turn_loss: Tensor | None = None  # how badly the network names the image's four quarter turns

@@ -15,7 +15,9 @@ def identities(identity: Tensor | None, like: Tensor) -> Tensor:
     return torch.full((len(like),), -1, device=like.device) if identity is None else identity
 
 
-def nearest(queries: Tensor, identity: Tensor | None, bank: Tensor, owners: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def nearest(
+    queries: Tensor, identity: Tensor | None, bank: Tensor, owners: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
     """Return the distances and rows, [n, count], of unit vectors' neighbours, passing over their own identity."""
     distances, rows = [], []
     for start in range(0, bank.shape[0], BANK_CHUNK):

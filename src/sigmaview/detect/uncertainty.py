@@ -17,7 +17,7 @@ SMALLEST_SQUARED_ERROR = 1e-2
 class UncertaintyHead(nn.Module):
     """Predicts the root mean square distance from a picture's unit-length embedding to the clean image's.
 
-    The log of that is linear in the embedding, the mid-layer statistics and the log distance to clean images.
+    The log of that is linear in the embedding, the early layer's statistics and the log distance to clean images.
     """
 
     def __init__(self) -> None:

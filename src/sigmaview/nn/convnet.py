@@ -24,7 +24,9 @@ class ConvNet(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         stride = 1 if size < 24 else max(2, 2 ** math.floor(math.log2(size / 24)))
-        self.early = nn.Sequential(_layer(3, 48, stride + 2, stride), _layer(48, 96, pool=True), _Residual(_layer(96, 96)))
+        self.early = nn.Sequential(
+            _layer(3, 48, stride + 2, stride), _layer(48, 96, pool=True), _Residual(_layer(96, 96))
+        )
         self.late = nn.Sequential(_layer(96, 256, pool=True), _Residual(_layer(256, 256)), _layer(256, self.width, 1))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmaview.hardware import at_least_float32
+from sigmaview.nn.standardise import EPSILON, standardise
 
 
 class DrawwiseBatchNorm(nn.Module):
@@ -12,9 +13,9 @@ class DrawwiseBatchNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, width: int, momentum: float = 0.1, epsilon: float = 1e-5) -> None:
+    def __init__(self, width: int, momentum: float = 0.1) -> None:
         super().__init__()
-        self.momentum, self.epsilon = momentum, epsilon
+        self.momentum = momentum
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("running_mean", torch.zeros(width))
@@ -22,17 +23,13 @@ class DrawwiseBatchNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = at_least_float32(x)
-        if self.training:
-            count, width = x.shape[-2:]
-            mean = x.mean(dim=-2, keepdim=True)
-            centred = x - mean
-            variance = (centred * centred).mean(dim=-2, keepdim=True)
-            with torch.no_grad():
-                self.running_mean.lerp_(mean.reshape(-1, width).mean(dim=0), self.momentum)
-                self.running_var.lerp_(variance.reshape(-1, width).mean(dim=0) * count / (count - 1), self.momentum)
-        else:
-            centred, variance = x - self.running_mean, self.running_var
-        return torch.addcmul(self.bias, centred, self.weight * (variance + self.epsilon).rsqrt())
+        if not self.training:
+            return torch.addcmul(self.bias, x - self.running_mean, self.weight * (self.running_var + EPSILON).rsqrt())
+        count, width = x.shape[-2:]
+        standard, mean, variance = standardise(x)
+        self.running_mean.lerp_(mean.detach().reshape(-1, width).mean(dim=0), self.momentum)
+        self.running_var.lerp_(variance.detach().reshape(-1, width).mean(dim=0) * count / (count - 1), self.momentum)
+        return torch.addcmul(self.bias, standard, self.weight)
 
 
 def hidden_layers(inputs: int, width: int, count: int) -> nn.Sequential:

@@ -84,7 +84,9 @@ def _exhibits(model: Model, source: ImageSource, rows: list[int], references: Im
     pictures = _pictures(model, source, rows)
     row_of = {name: row for row, name in enumerate(references.ids)} if references else {}
     wanted = sorted({row_of[ids[place]] for places in nearest for place in places if ids[place] in row_of})
-    known = {references.ids[row]: each for row, each in _pictures(model, references, wanted).items()} if references else {}
+    known = (
+        {references.ids[row]: each for row, each in _pictures(model, references, wanted).items()} if references else {}
+    )
     return {
         row: Exhibit(row, pictures[row], heat, [Neighbour(ids[place], known.get(ids[place])) for place in places])
         for row, heat, places in zip(rows, heats, nearest, strict=True)

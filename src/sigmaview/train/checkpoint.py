@@ -41,7 +41,9 @@ def read_position(path: Path) -> Position:
     return read_record(path, Position)
 
 
-def save_checkpoint(path: Path, position: Position, module: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> None:
+def save_checkpoint(
+    path: Path, position: Position, module: nn.Module, optimisers: Sequence[torch.optim.Optimizer]
+) -> None:
     tensors = {f"module/{name}": values for name, values in module.state_dict().items()}
     for number, optimiser in enumerate(optimisers):
         for weight, state in optimiser.state_dict()["state"].items():

@@ -26,7 +26,9 @@ def blur_matrix(sigma: Tensor, size: int, radius: int) -> Tensor:
     reached = (torch.arange(size, device=sigma.device)[:, None] + offsets).abs()
     reflected = (size - 1) - (size - 1 - reached).abs()
     shape = (len(sigma), size, len(offsets))
-    return kernel.new_zeros(len(sigma), size, size).scatter_add_(2, reflected.expand(shape), kernel[:, None].expand(shape))
+    return kernel.new_zeros(len(sigma), size, size).scatter_add_(
+        2, reflected.expand(shape), kernel[:, None].expand(shape)
+    )
 
 
 def apply_matrices(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from sigmaview.config import Config
+from sigmaview.errors import SigmaviewError
+from sigmaview.nn import DrawwiseBatchNorm, GaussianHead, Network
+from sigmaview.nn.convnet import ConvNet
+
+
+def test_batch_norm_treats_each_view_and_draw_as_its_own_batch():
+    torch.manual_seed(0)
+    x = (torch.randn(2, 3, 8, 5) + torch.randn(2, 3, 1, 5)).requires_grad_()
+    weights, ours, each = torch.randn(2, 3, 8, 5), DrawwiseBatchNorm(5), [torch.nn.BatchNorm1d(5) for _ in range(6)]
+    expected = torch.stack([norm(batch) for norm, batch in zip(each, x.flatten(0, 1), strict=True)]).view_as(x)
+    result = ours(x)
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), x) for y in (result, expected)))
+    torch.testing.assert_close(ours.running_var, torch.stack([norm.running_var for norm in each]).mean(0))
+
+
+def test_sigma_is_bounded_keeps_a_gradient_and_ignores_autocast():
+    head = GaussianHead(4, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        sigma = head(1e4 * torch.randn(50, 4)).sigma
+    assert sigma.dtype == torch.float32 and sigma.min() >= 0.00999 and sigma.max() <= 5.001
+    torch.nn.init.constant_(head.log_variance.bias, 20)
+    head(torch.zeros(1, 4)).sigma.sum().backward()
+    assert (head.log_variance.bias.grad > 0).all()
+
+
+def test_convnet_stays_under_50_million_multiply_adds():
+    with FlopCounterMode(display=False) as counter:
+        ConvNet(32).eval()(torch.rand(1, 3, 32, 32))
+    assert 20e6 < counter.get_total_flops() / 2 <= 50e6
+
+
+@pytest.mark.parametrize(("size", "kernel", "pooled"), [(32, 3, False), (96, 7, True)])
+def test_the_resnet_stem_follows_the_size(size, kernel, pooled):
+    net = Network(Config(size=size)).backbone.net
+    assert net.conv1.kernel_size == (kernel, kernel) and isinstance(net.maxpool, torch.nn.MaxPool2d) == pooled
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "test_vit", "test_efficientnet", "test_convnext"])
+def test_maps_come_with_the_same_vector(name):
+    backbone, images = Network(Config(backbone=name, size=64)).backbone.eval(), torch.rand(2, 3, 64, 64)
+    pooled, maps = backbone.with_maps(images)
+    torch.testing.assert_close(pooled, backbone(images))
+    assert pooled.shape == (2, backbone.width) and [values.ndim for values in maps] == [4, 4, 4]
+
+
+def test_an_unknown_backbone_is_named():
+    with pytest.raises(SigmaviewError, match="Unknown backbone 'resnet17'"):
+        Network(Config(backbone="resnet17", size=32))
+
+
+def test_a_failed_download_names_the_scratch_recipe(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr("timm.create_model", offline)
+    with pytest.raises(SigmaviewError, match="--recipe scratch"):
+        Network(Config(size=32, pretrained=True), download=True)
