@@ -1,6 +1,11 @@
 from pathlib import Path
 
 import pytest
+import torch
+from samples import FROZEN, TINY, images, write_folder
+
+import sigmaview
+from sigmaview.cli.main import main
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +22,41 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SIGMAVIEW_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def digit_folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("digits"), images("training")[:200])
+
+
+@pytest.fixture(scope="session")
+def trained(digit_folder, tmp_path_factory, private_cache):
+    return sigmaview.fit(digit_folder, tmp_path_factory.mktemp("trained") / "model", **TINY)
+
+
+@pytest.fixture(scope="session")
+def frozen(digit_folder, tmp_path_factory, private_cache):
+    return sigmaview.fit(digit_folder, tmp_path_factory.mktemp("frozen") / "model", **FROZEN)
+
+
+@pytest.fixture(params=["trained", "frozen"])
+def fitted(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command line in this process, and return its status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

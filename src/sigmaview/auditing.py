@@ -17,7 +17,7 @@ from sigmaview.report.gather import distinct_order, gather
 from sigmaview.report.page import write_report
 
 # The paper's head plays no part in an audit, so it gets the least work.
-AUDIT_SETTINGS = {"space": "none", "epochs": 1, "bank_size": 4000, "max_holdout": 4000}
+AUDIT_SETTINGS: dict[str, Any] = {"space": "none", "epochs": 1, "bank_size": 4000, "max_holdout": 4000}
 SCORES, DUPLICATES, REPORT = "scores.csv", "duplicates.csv", "report.html"
 
 

@@ -35,7 +35,7 @@ def demo_images() -> dict[str, np.ndarray]:
     random, digits = np.random.default_rng(0), load_digits()
     order = random.permutation(len(digits.images))
     small = (digits.images[order] * 255 / 16).astype(np.uint8)
-    pixels = np.stack([Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BICUBIC) for image in small])
+    pixels = np.array([Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BICUBIC) for image in small])
     withheld = np.isin(digits.target[order], WITHHELD)
     photos = [Image.fromarray(photo).convert("L") for photo in load_sample_images().images]
     corners = random.integers(0, 300, (EACH_FOREIGN, 2)).tolist()
@@ -44,7 +44,7 @@ def demo_images() -> dict[str, np.ndarray]:
         "training": pixels[~withheld][NEW_NORMAL:],
         "known_digits": pixels[~withheld][:NEW_NORMAL],
         "withheld_digits": pixels[withheld][:EACH_FOREIGN],
-        "photo_crops": np.stack(crops),
+        "photo_crops": np.array(crops),
     }
 
 

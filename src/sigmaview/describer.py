@@ -30,6 +30,9 @@ def checksums(pixels: Tensor) -> Tensor:
 class Describer(nn.Module):
     """`known` holds the references' checksums and `items` their identities, so that none is its own neighbour."""
 
+    known: Tensor
+    items: Tensor
+
     def __init__(self, network: Network, config: Config) -> None:
         super().__init__()
         self.network, self.config = network, config

@@ -20,6 +20,7 @@ from sigmaview.data import (
     open_images,
     typical_side,
 )
+from sigmaview.data.batches import OK
 from sigmaview.data.splits import MAX_SEEDS, find_items, hold_out
 from sigmaview.describer import Describer
 from sigmaview.detect.calibration import DEFAULT_RATE, images_needed
@@ -112,8 +113,8 @@ def _read(source: ImageSource, config: Config) -> ImagePool:
         source = source.subset(np.sort(np.random.default_rng(config.seed).permutation(found)[: config.bank_size]))
     pool = build_pool(source, PixelRule(config.canvas or config.side, level), config.storage)
     note(f"Read {len(pool.readable):,} images.{aside(other_files, pool.multi_frame)}")
-    faults = np.setdiff1d(np.arange(len(pool)), pool.readable)
-    if len(faults):
+    faults = [row for row, cause in enumerate(pool.status) if cause != OK]
+    if faults:
         note(f"Left out {len(faults):,} unreadable file(s), such as {source.ids[faults[0]]}: {pool.status[faults[0]]}.")
     _check_count(len(pool.readable), config, "readable")
     return pool
@@ -127,7 +128,7 @@ def _split(pool: ImagePool, config: Config) -> tuple[np.ndarray, np.ndarray]:
     shuffled = np.random.default_rng(config.seed).permutation(len(rows))
     seeds = shuffled[: MAX_SEEDS if config.frozen else 2 * wanted if wanted < 1000 else wanted]
     items, held = np.full(len(pool), -1), np.zeros(len(pool), bool)
-    items[rows] = find_items(pool.sketches[rows], groups and [groups[row] for row in rows], seeds)
+    items[rows] = find_items(pool.sketches[rows], groups and [groups[row] for row in rows.tolist()], seeds)
     held[rows] = hold_out(items[rows], shuffled, wanted, fewest)
     return items, held
 
@@ -146,7 +147,7 @@ def _learn(
     def train(feed: Feed) -> None:
         Trainer(network, feed, position, workspace.folder).run(deadline)
         network.zero_grad()
-        network.eval().requires_grad_().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        network.eval().requires_grad_().to(memory_format=torch.contiguous_format)
 
     if not config.frozen:
         train(Feed(pool, training, config, device))
@@ -190,9 +191,7 @@ def _learn(
         ids,
     )
     if aside_rows := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
-        note(
-            f"{len(aside_rows):,} reference(s) in small odd clusters were set aside, such as {ids[aside_rows[0]]}."
-        )
+        note(f"{len(aside_rows):,} reference(s) in small odd clusters were set aside, such as {ids[aside_rows[0]]}.")
     return Model(record, describer, detectors, calibrations, log=(workspace.folder / store.METRICS).read_text())
 
 

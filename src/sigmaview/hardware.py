@@ -1,5 +1,10 @@
 """Which device to use, and what it can do."""
 
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
 import torch
 
 from sigmaview.errors import SigmaviewError
@@ -36,3 +41,18 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
 def detector_device(device: torch.device) -> torch.device:
     """Detectors use float64, which Apple's MPS lacks."""
     return CPU if device.type == "mps" else device
+
+
+def describe_hardware(device: torch.device, precision: str = "auto") -> dict[str, Any]:
+    name = platform.machine()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif device.type == "cpu":
+        with suppress(OSError, IndexError):
+            name = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+    return {
+        "device": device.type,
+        "name": name,
+        "threads": torch.get_num_threads(),
+        "bf16": uses_bf16(device, precision),
+    }

@@ -38,7 +38,7 @@ def test_heic_is_read_or_names_the_extra(tmp_path, read, monkeypatch):
     assert error(read(tmp_path).pixels[0], COLOUR).mean() < 4
     formats._plugin.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    assert "pip install 'sigmaview[heif]'" in read(tmp_path).status[0]
+    assert "pip install '.[heif]'" in read(tmp_path).status[0]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

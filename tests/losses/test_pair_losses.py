@@ -47,7 +47,9 @@ def test_value_and_gradient_equal_a_loop_over_the_draws(ours, oracle, dtype, sha
     a, b = correlated_views(*shape)
 
     def loop(a, b):
-        return torch.stack([oracle(*pair) for pair in zip(*(z.view(-1, *shape[-2:]) for z in (a, b)), strict=True)]).mean()
+        return torch.stack(
+            [oracle(*pair) for pair in zip(*(z.view(-1, *shape[-2:]) for z in (a, b)), strict=True)]
+        ).mean()
 
     expected = value_and_gradients(loop, a.to(dtype), b.to(dtype))
     torch.testing.assert_close(value_and_gradients(ours, a, b), expected, rtol=1e-4, atol=1e-6)

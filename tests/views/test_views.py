@@ -23,7 +23,9 @@ def images():
 
 def parameters(count=COUNT, aspect=1.0, canvas=40, view=0, **settings):
     torch.manual_seed(1)
-    return draw_parameters(torch.rand(count, UNIFORMS), torch.full((count,), aspect), canvas, ViewSettings(**settings), view)
+    return draw_parameters(
+        torch.rand(count, UNIFORMS), torch.full((count,), aspect), canvas, ViewSettings(**settings), view
+    )
 
 
 def same(ours, theirs):
@@ -103,5 +105,8 @@ def test_copies_in_one_batch_get_different_views_however_it_is_split(images, mon
 
 @pytest.mark.parametrize("name", DEGRADATIONS)
 def test_degradation_grows_from_nothing(images, name):
-    changes = [(DEGRADATIONS[name](images, torch.full((COUNT,), s), torch.Generator()) - images).abs().mean() for s in (0.0, 0.6)]
+    changes = [
+        (DEGRADATIONS[name](images, torch.full((COUNT,), s), torch.Generator()) - images).abs().mean()
+        for s in (0.0, 0.6)
+    ]
     assert changes[0] < 1e-6 < 0.02 < changes[1]

@@ -14,7 +14,7 @@ from sigmaview.data.items import Unreadable
 from sigmaview.data.limits import MAX_PIXELS
 
 HEAD_BYTES = 64
-NEEDS_HEIF = "HEIC needs an extra: pip install 'sigmaview[heif]'"
+NEEDS_HEIF = "HEIC needs an extra: in the sigmaview checkout, pip install '.[heif]'"
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif"),
     *(".heic", ".heif", ".hif", ".pgm", ".ppm", ".pbm", ".pnm", ".jp2", ".j2k", ".jpx", ".jpf"),

@@ -8,7 +8,7 @@ from sigmaview.errors import SigmaviewError
 
 CANDIDATES = 32
 # Two sketches are alike when they lie this much closer together than the last of their candidates...
-CLOSER_THAN_BACKGROUND = 0.6
+CLOSER_THAN_BACKGROUND = 0.35
 # ...or, whatever surrounds them, within this cosine distance.
 COPY_DISTANCE = 0.03
 LARGEST_SHARE = 0.1

@@ -15,10 +15,13 @@ def default_detector(config: Config) -> Combined:
     """Pretrained features tell kinds apart, so any one sign is enough. A young network needs them all together."""
     parts: dict[str, tuple[Detector, float]]
     if config.pretrained or config.frozen:
-        parts = {"object": (LocalDensity("embedding", emphasis=0.2), 1.0), "texture": (LocalDensity("texture"), 1.0)}
+        parts = {}
+        for suffix, share in (("", 0.0), ("_kind", 0.02)):
+            parts[f"object{suffix}"] = LocalDensity("embedding", emphasis=0.3, looks_past=share), 1.0
+            parts[f"texture{suffix}"] = LocalDensity("texture", looks_past=share), 1.25
         if config.patch_bank_size:
-            parts["early_patch"] = PatchDistance("early_patches", config.patch_bank_size), 1.0
-            parts["late_patch"] = PatchDistance("late_patches", config.patch_bank_size), 0.6
+            parts["early_patch"] = PatchDistance("early_patches", config.patch_bank_size), 1.2
+            parts["late_patch"] = PatchDistance("late_patches", config.patch_bank_size), 0.7
         return Combined(parts, sharpness=4.0)
     parts = {"object": (LocalDensity("embedding"), 1.0), "texture": (Mahalanobis("statistics"), 1.0)}
     if config.turn_weight:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from sigmaview.detect.search import nearest_to_each
+from sigmaview.detect.search import nearest_to_each, sample_rows
 
 SAMPLE = 2000
 # A kind of image that makes up less than this share of the references cannot support itself.
 SMALLEST_KIND = 0.025
 REMOTEST_SHARE = 0.1
-GAP = 1.2
+# Intruders lie about as far from the nearest other kind as two random references do from each other.
+REMOTE = 0.85
 
 
 def find_intruders(embeddings: Tensor) -> Tensor:
@@ -21,10 +22,12 @@ def find_intruders(embeddings: Tensor) -> Tensor:
     A lone odd image stays: it cannot outvote nine other neighbours.
     """
     vectors, own = normalize(embeddings), torch.arange(len(embeddings), device=embeddings.device)
-    sample = torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:SAMPLE].to(own.device)
+    sample = sample_rows(len(vectors), SAMPLE).to(own.device)
     kind = math.ceil(SMALLEST_KIND * len(sample))
     few = max(1, kind // 3)
     distances, places = nearest_to_each(vectors, own, vectors[sample], sample, 2 * kind)
     near, far = distances[:, :few].mean(dim=1), distances[:, kind:].mean(dim=1)
     remoteness = torch.minimum(far, far[sample[places[:, :few]]].mean(dim=1))
-    return (remoteness > remoteness.quantile(1 - REMOTEST_SHARE)) & (far / near > GAP * (far / near).median())
+    between_any_two = (1 - vectors[sample] @ vectors[sample].T).median()
+    remote = remoteness > torch.maximum(remoteness.quantile(1 - REMOTEST_SHARE), REMOTE * between_any_two)
+    return remote & (far / near > (far / near).median())

@@ -8,7 +8,7 @@ from torch import Tensor
 from sigmaview.detect.detector import Detector
 from sigmaview.detect.features import Features
 from sigmaview.detect.mahalanobis import whitening
-from sigmaview.detect.search import identities
+from sigmaview.detect.search import identities, sample_rows
 
 SHRINKAGE = 0.1
 BANK_CHUNK = 4096
@@ -34,7 +34,7 @@ class PatchDistance(Detector):
     def fit(self, reference: Features) -> Self:
         patches = reference.need(self.field)
         each = patches.shape[1]
-        chosen = torch.randperm(len(patches) * each, generator=torch.Generator().manual_seed(0))[: self.bank_size]
+        chosen = sample_rows(len(patches) * each, self.bank_size)
         sample = patches.flatten(0, 1)[chosen].float()
         self.centre = sample.mean(dim=0)
         # The floor keeps rounding noise from being magnified where all patches are alike.

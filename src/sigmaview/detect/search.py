@@ -43,3 +43,8 @@ def nearest_to_each(
 def own_identities(identity: Tensor | None, like: Tensor) -> Tensor:
     """Identities for searching references among themselves: without any, each is its own."""
     return torch.arange(len(like), device=like.device) if identity is None else identity
+
+
+def sample_rows(count: int, most: int) -> Tensor:
+    """Return a fixed random choice of at most `most` of `count` rows."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most]

@@ -20,6 +20,10 @@ class UncertaintyHead(nn.Module):
     The log of that is linear in the embedding, the early layer's statistics and the log distance to clean images.
     """
 
+    bank: Tensor
+    weight: Tensor
+    bias: Tensor
+
     def __init__(self) -> None:
         super().__init__()
         self.bank = nn.Buffer(torch.empty(0))

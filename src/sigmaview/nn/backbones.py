@@ -43,7 +43,7 @@ class TimmBackbone(nn.Module):
         return (images - self.mean) / self.std
 
 
-def _create(config: Config, download: bool) -> nn.Module:
+def _create(config: Config, download: bool) -> Any:
     import timm  # slow to import, and convnet does without it
 
     name = config.backbone
@@ -61,7 +61,8 @@ def _create(config: Config, download: bool) -> nn.Module:
                 "Connect to huggingface.co once, or train without them: --recipe scratch."
             ) from None
         raise SigmaviewError(f"{name} cannot be built at {config.side} px ({cause}). Try another --size.") from None
-    if isinstance(net, timm.models.ResNet) and config.side <= SMALL_IMAGE and not config.pretrained:
+    has_large_stem = isinstance(net, timm.models.ResNet)
+    if has_large_stem and config.side <= SMALL_IMAGE and not config.pretrained:
         net.conv1 = nn.Conv2d(3, net.bn1.num_features, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
     return net

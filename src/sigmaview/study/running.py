@@ -6,7 +6,6 @@ import os
 import platform
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from sigmaview.config import flatten
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.evaluate.bench import Bench
 from sigmaview.fitting import fit
-from sigmaview.hardware import find_device, uses_bf16
+from sigmaview.hardware import describe_hardware, find_device
 from sigmaview.messages import note
 from sigmaview.model import Model
 from sigmaview.study.cells import Cell, cells_of, short_digest
@@ -135,22 +134,7 @@ class _Job:
             "setup": self.cell.setup,
             "settings": self.cell.settings,
             "train": self.roles.facts["train"],
-            "hardware": _hardware(self.device, self.cell.config.precision),
+            "hardware": describe_hardware(self.device, self.cell.config.precision),
             "versions": versions | {"python": platform.python_version()},
             "training": model.metrics[-1] if model.metrics else {},
         }
-
-
-def _hardware(device: torch.device, precision: str) -> dict[str, Any]:
-    name = platform.machine()
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    elif device.type == "cpu":
-        with suppress(OSError, IndexError):
-            name = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
-    return {
-        "device": device.type,
-        "name": name,
-        "threads": torch.get_num_threads(),
-        "bf16": uses_bf16(device, precision),
-    }

@@ -1,7 +1,5 @@
 """Compilation and CUDA graphs, applied to a step from outside."""
 
-import os
-import shutil
 from collections.abc import Callable
 
 import torch
@@ -13,8 +11,6 @@ from sigmaview.processes import world_size
 from sigmaview.train.learner import Observed, StepInputs
 from sigmaview.train.step import Step
 
-# Compiling takes a minute or two on a small CPU. Runs that see fewer pixels than this do not earn it back.
-PIXELS_THAT_REPAY_COMPILING = 5e8
 EAGER_STEPS_BEFORE_CAPTURE = 3
 
 
@@ -54,17 +50,9 @@ class CapturedStep:
         return observed
 
 
-def worth_compiling(config: Config, device: torch.device, images_seen: int) -> bool:
-    if config.compile is not None:
-        return config.compile
-    pixels = images_seen * config.views.count * (config.side * config.views.shrink) ** 2
-    able = device.type == "cpu" and world_size() == 1 and shutil.which(os.environ.get("CXX", "g++")) is not None
-    return able and not config.frozen and pixels >= PIXELS_THAT_REPAY_COMPILING
-
-
-def accelerate(step: Step, config: Config, device: torch.device, images_seen: int) -> Callable[[StepInputs], Observed]:
-    if worth_compiling(config, device, images_seen):
-        note("Compiling the training step, which takes a minute or two. To skip it: --set compile=false")
+def accelerate(step: Step, config: Config, device: torch.device) -> Callable[[StepInputs], Observed]:
+    if config.compile:
+        note("Compiling the training step, which takes a minute or two.")
         # torch keeps few compiled forms of one function, and a study builds many learners in one process.
         torch.compiler.reset()
         step.compute = torch.compile(step.compute, fullgraph=world_size() == 1, dynamic=False)

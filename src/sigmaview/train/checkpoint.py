@@ -59,8 +59,8 @@ def load_checkpoint(path: Path, module: nn.Module, optimisers: Sequence[torch.op
             weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             states: dict[int, dict[str, Tensor]] = defaultdict(dict)
             for key, values in _under(f"optimiser/{number}/", tensors).items():
-                index, name = key.split("/")
-                states[int(index)][name] = values
+                place, name = key.split("/")
+                states[int(place)][name] = values
             for index, state in states.items():
                 optimiser.state[weights[index]] = {name: _like(weights[index], state[name]) for name in state}
         torch.set_rng_state(tensors["random"])

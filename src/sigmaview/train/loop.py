@@ -57,7 +57,7 @@ class Trainer:
     def run(self, deadline: float = float("inf")) -> None:
         """Train to the last step. A signal, or the monotonic `deadline`, saves the state and raises Interrupted."""
         config, feed, first = self.position.config, self.feed, self.position.step
-        advance = accelerate(self.step, config, feed.device, feed.total_steps * feed.batch_size)
+        advance = accelerate(self.step, config, feed.device)
         warmup = min(round(config.warmup_epochs * feed.steps_an_epoch), feed.total_steps // 2)
         saved_at = time.monotonic()
         self.began = saved_at - self.position.seconds

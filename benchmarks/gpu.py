@@ -1,0 +1,149 @@
+"""Run whichever GPU results are still missing, in order: python benchmarks/gpu.py DATA --minutes 9
+
+DATA is CIFAR-10 as cifar.py takes it. Nothing is downloaded. Each result is one file in results/gpu/, and a
+training run that meets the time limit goes on from its checkpoint in --work. `--toy --device cpu` rehearses it.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import peer_training
+import torch
+from cifar import judge
+from measuring import RESULTS, save
+from peer_scoring import Files
+from sklearn.datasets import load_sample_images
+from training_speed import Arrays, cifar_pool, compare_steps, our_steps, rate, write_photos
+
+import sigmaview
+from sigmaview.data import PixelRule, build_pool, open_images
+from sigmaview.errors import Interrupted
+from sigmaview.recipes import make_config
+
+TOY = {"backbone": "convnet", "epochs": 1, "batch_size": 16, "projector_width": 32, "posterior_width": 32}
+TOY_IMAGES = 200
+SAVING_SECONDS = 15
+BETAS = {
+    "barlow": {"z": (1e-2, 1e-3, 1e-1), "h": (1e-3, 1e-4, 1e-2)},
+    "vicreg": dict.fromkeys("zh", (1e-4, 1e-5, 1e-3)),
+}
+
+
+def fast(run):
+    """The captured step is used once its tests have passed on a GPU."""
+    return {"compile": True, "capture": True} if run.device.type == "cuda" else {}
+
+
+def tests(run):
+    outcome = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/train/test_gpu.py"], cwd=RESULTS.parents[1]
+    )
+    if outcome.returncode:
+        sys.exit("The gpu tests failed, so nothing after them can be trusted.")
+    return {"passed": run.device.type == "cuda"}
+
+
+def speed_32(run):
+    pool, config = (
+        cifar_pool(run.data / "train", TOY_IMAGES if run.toy else 50_000),
+        make_config("paper-cifar10", run.changes),
+    )
+    dataset, steps = Arrays(pool.pixels, peer_training.two_views(config)), (1, 2) if run.toy else (40, 200)
+    figures = compare_steps(pool, dataset, config, run.device, {"ours_eager": {}, "ours": fast(run)}, *steps)
+    h_prob = our_steps(pool, make_config("paper-cifar10", run.changes | fast(run) | {"space": "h"}), run.device)
+    return figures | {
+        "ours_h_prob": rate(h_prob, config.batch_size, run.device, *steps),
+        "peer_uses_lightly": peer_training.HAS_LIGHTLY,
+    }
+
+
+def speed_224(run):
+    config = make_config("paper-imagenet", run.changes)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_photos(load_sample_images().filenames, Path(folder), (500, 375), 32 if run.toy else 2048)
+        pool, dataset = (
+            build_pool(open_images(folder), PixelRule(448), "stream"),
+            Files(paths, peer_training.two_views(config)),
+        )
+        return compare_steps(pool, dataset, config, run.device, {"ours": fast(run)}, *((1, 1) if run.toy else (36, 64)))
+
+
+def trained(name, settings, run):
+    source, limit = open_images(run.data / "train"), TOY_IMAGES if run.toy else None
+    settings = settings | fast(run) | run.changes | {"checkpoint_seconds": 60}
+    images = source.subset(range(limit)) if limit else source
+    model = sigmaview.fit(images, run.work / name, device=run.device, resume=True, deadline=run.deadline, **settings)
+    return judge(model, run.data, limit, with_labelled_detectors=True)
+
+
+def training_runs():
+    """Yield each run's name and settings: the six variants, `scratch`, more seeds, then the ablations."""
+
+    def paper(loss, space, seed=0, **changes):
+        name = "-".join(["paper", loss, space, *(f"{key}={value}" for key, value in changes.items()), f"seed{seed}"])
+        return name, {"recipe": "paper-cifar10", "loss": loss, "space": space, "seed": seed, **changes}
+
+    variants = [(loss, space) for space in ("z", "h", "none") for loss in BETAS]
+    yield from itertools.starmap(paper, variants)
+    for epochs in (10, 100):
+        yield (
+            f"scratch-{epochs}-epochs",
+            {"recipe": "scratch", "backbone": "resnet18", "batch_size": 256, "epochs": epochs},
+        )
+    yield from (paper(*variant, seed) for seed in (1, 2) for variant in variants)
+    for (loss, space), prior, draws in itertools.product(variants[:4], ("normal", "mixture"), (12, 1)):
+        mine = loss == "barlow" and prior == "normal"
+        yield from (paper(loss, space, beta=beta, prior=prior, draws=draws, mine=mine) for beta in BETAS[loss][space])
+
+
+def work(name, measure, run):
+    os.setsid()  # so that the time limit can end this task's own children too
+    try:
+        save(name, measure(run), run.data_name, run.device, run.results)
+    except Interrupted as stop:
+        print(stop)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--minutes", type=float, required=True)
+    parser.add_argument("--data-name", default="CIFAR-10", help='such as "CIFAR-10, JPEG copy"')
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--results", type=Path, help="where the result files are (default: results/gpu)")
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "sigmaview-gpu-runs")
+    parser.add_argument("--only", default="", help="run only the results whose names contain this")
+    parser.add_argument("--toy", action="store_true")
+    run = parser.parse_args()
+    run.work, run.changes = run.work / ("toy" if run.toy else "full"), TOY if run.toy else {}
+    run.results = run.results or (run.work / "results" if run.toy or run.device.type != "cuda" else RESULTS / "gpu")
+    end = time.monotonic() + 60 * run.minutes
+    run.deadline = end - SAVING_SECONDS
+
+    tasks = {"tests": tests, "speed-32px": speed_32, "speed-224px": speed_224}
+    tasks |= {name: partial(trained, name, settings) for name, settings in training_runs()}
+    missing = [name for name in tasks if run.only in name and not (run.results / f"{name}.json").exists()]
+    while missing and time.monotonic() < run.deadline:
+        # A process of its own gives each task a clean device, and can be ended on time in any phase.
+        process = multiprocessing.get_context("spawn").Process(target=work, args=(missing[0], tasks[missing[0]], run))
+        process.start()
+        process.join(end - time.monotonic())
+        if process.is_alive():
+            os.killpg(process.pid, signal.SIGKILL)
+        elif process.exitcode:
+            sys.exit(f"{missing[0]} failed.")
+        missing = [name for name in missing if not (run.results / f"{name}.json").exists()]
+    print(f"{len(missing)} result(s) still missing" + (f", from {missing[0]} on." if missing else "."))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Timing, and result files that say where their figures came from."""
+
+import importlib.metadata
+import json
+import platform
+import statistics
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from sigmaview.files import replacing
+from sigmaview.hardware import CPU, describe_hardware
+
+RESULTS = Path(__file__).parent / "results"
+FIVE_SETS = ("textures", "tinyimagenet_crop", "tinyimagenet_resize", "places_crop", "places_resize")
+
+
+def seconds(work, device=CPU):
+    def now():
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def median_seconds(contenders, rounds=5):
+    """Time each function after a warm-up, in turns, so that a drift of the machine's speed touches all alike."""
+    taken = [[seconds(work) for work in contenders.values()] for _ in range(rounds + 1)][1:]
+    return dict(zip(contenders, map(statistics.median, zip(*taken, strict=True)), strict=True))
+
+
+def _versions():
+    versions = {"python": platform.python_version()}
+    for name in ("torch", "timm", "pillow", "lightly", "scikit-learn"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _commit():
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    return None
+
+
+def save(name, figures, data, device=CPU, folder=RESULTS):
+    record = {"hardware": describe_hardware(device), "versions": _versions(), "commit": _commit(), "data": data}
+    figures = json.loads(json.dumps(figures, default=float), parse_float=lambda text: float(f"{float(text):.4g}"))
+    with replacing(folder / f"{name}.json") as scratch:
+        scratch.write_text(json.dumps(record | figures, indent=1) + "\n")
+    print(name, json.dumps(figures), flush=True)

@@ -1,0 +1,131 @@
+"""The default recipe on a practitioner's jobs, beside frozen DINOv2 with neighbours.
+
+    python benchmarks/practical.py DATA [flowers] [steel] [tiles] [tiles-ungrouped] [qualities]
+
+DATA holds the folders flowers, steel and tiles, each with an index.csv of path, label, group and fold (0 to 4).
+A job fits on four folds of the known classes, then scores the fifth and a withheld class, or the defects.
+"""
+
+import argparse
+import csv
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from measuring import save
+from peer_scoring import NeighbourScorer
+from sklearn.metrics import roc_auc_score
+
+import sigmaview
+from sigmaview import evaluate
+from sigmaview.data import open_images, read_batches
+from sigmaview.export import export_onnx
+
+
+def read_index(folder):
+    with (folder / "index.csv").open(newline="") as index:
+        rows = list(csv.DictReader(index))
+    columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    return columns | {"path": np.array([str((folder / row["path"]).resolve()) for row in rows])}
+
+
+def jobs(index):
+    """Yield the masks of the references, the new normal images and the foreign ones."""
+    labels = sorted(set(index["label"]))
+    withheld = [index["label"] != "free"] * 5 if "free" in labels else [index["label"] == label for label in labels]
+    for number, foreign in enumerate(withheld):
+        new = index["fold"] == str(number % 5)
+        yield ~foreign & ~new, ~foreign & new, foreign
+
+
+def manifest(path, index, chosen, columns=("path", "group")):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*(index[name][chosen] for name in columns), strict=True)])
+    return path
+
+
+def judged(scores, flagged, foreign, untouched):
+    return {
+        "auroc": roc_auc_score(foreign, scores),
+        "auroc_on_untouched_half": roc_auc_score(foreign[untouched], scores[untouched]),
+        "false_alarms": flagged[~foreign].mean(),
+        "caught": flagged[foreign].mean(),
+    }
+
+
+def detection(data, name, scratch):
+    folder, _, ungrouped = name.partition("-")
+    index, peer, found = read_index(data / folder), NeighbourScorer(), {"ours": []}
+    # The default detector's settings were chosen on the scores of the other half of the groups.
+    untouched = np.array([zlib.crc32(group.encode()) % 2 == 1 for group in index["group"]])
+    embeddings = None if ungrouped else peer.embed(index["path"])
+    for references, normal, foreign in jobs(index):
+        new, columns = normal | foreign, ["path"] if ungrouped else ["path", "group"]
+        scores = sigmaview.fit(manifest(scratch / "references.csv", index, references, columns)).score(
+            index["path"][new].tolist()
+        )
+        found["ours"].append(judged(scores["score"], scores["foreign"], foreign[new], untouched[new]))
+        if embeddings is not None:
+            distances = peer.fit(embeddings[references]).distances(embeddings[new])
+            found.setdefault("baseline", []).append(
+                judged(distances, distances > peer.threshold, foreign[new], untouched[new])
+            )
+    means = {who: {key: np.mean([job[key] for job in each]) for key in each[0]} for who, each in found.items()}
+    return means | {"jobs": found["ours"]}
+
+
+def qualities(data, scratch):
+    """Uncertainty, intruders among the references, export and audit, on the flowers."""
+    index, steel = read_index(data / "flowers"), read_index(data / "steel")["path"]
+    known = np.isin(index["fold"], ["0", "1", "2"])
+    train, test = (
+        manifest(scratch / f"{n}.csv", index, rows, ["path", "label"]) for n, rows in enumerate([known, ~known])
+    )
+    model = sigmaview.fit(train)
+    figures = {"uncertainty": evaluate.uncertainty(model, train, test)["measures"]}
+
+    export_onnx(model, scratch / "model.onnx")
+    session, source = onnxruntime.InferenceSession(scratch / "model.onnx"), open_images(test)
+    pixels, verdicts = (
+        next(read_batches(source, model.rule, [np.arange(len(source))])).pixels,
+        model.score(source)["foreign"],
+    )
+    for batch in (1, 7):
+        p_values = [
+            session.run(["p_value"], {"images": pixels[at : at + batch]})[0] for at in range(0, len(pixels), batch)
+        ]
+        figures[f"onnx_batch_{batch}"] = {
+            "images": len(pixels),
+            "verdicts_that_differ": int(((np.concatenate(p_values) <= 0.05) != verdicts).sum()),
+        }
+
+    one_kind = np.random.default_rng(0).permutation(steel[:180]).tolist()
+    tainted = sigmaview.fit([*index["path"][known].tolist(), *one_kind[:10]])
+    caught = [each.score(one_kind[10:110])["foreign"].mean() for each in (model, tainted)]
+    figures["steel_caught"] = {"clean_references": caught[0], "with_10_among_the_references": caught[1]}
+
+    folder = shutil.copytree(data / "flowers", scratch / "audited", copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    intruders = [*steel[[0, 400, 900]], *read_index(data / "tiles")["path"][[0, 700]]]
+    for number, path in enumerate(intruders):
+        for copy in range(6):
+            shutil.copyfile(path, folder / f"intruder{number}-{copy}.jpg")
+    audited = sigmaview.audit(folder, scratch / "audit")
+    order = audited.scores["id"][audited.strangest]
+    ranks = [next(rank for rank, name in enumerate(order, 1) if name.startswith(f"intruder{n}")) for n in range(5)]
+    return figures | {"audit_ranks_of_intruders": ranks}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", default=["flowers", "steel", "tiles", "tiles-ungrouped", "qualities"])
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            where = arguments.data, Path(scratch)
+            figures = qualities(*where) if part == "qualities" else detection(where[0], part, where[1])
+        save(f"practical-{part}", figures, "flowers" if part == "qualities" else part)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from sigmaview.data.splits import find_items, hold_out
+from sigmaview.detect import Calibration
+from sigmaview.detect.drift import summarise
+from sigmaview.errors import SigmaviewError
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_p_values_follow_the_formula_and_agree_with_the_threshold(seed):
+    random = np.random.default_rng(seed)
+    normal, scores = (random.integers(0, 40, count).astype(np.float32) for count in (random.integers(19, 200), 300))
+    calibration, rate = Calibration.of(normal), random.choice([0.05, 0.1, 0.33])
+    expected = (1 + (normal >= scores[:, None]).sum(axis=1)) / (len(normal) + 1)
+    np.testing.assert_array_equal(calibration.p_values(scores), expected)
+    np.testing.assert_array_equal(scores > calibration.threshold(rate), expected <= rate)
+
+
+def test_a_rate_that_cannot_be_met_names_the_count_and_the_lowest_rate():
+    with pytest.raises(SigmaviewError, match=r"0.01 needs 99 calibration images.*lowest rate is 0.05"):
+        Calibration.of(np.arange(19)).threshold(0.01)
+
+
+def test_the_interval_covers_the_true_rate():
+    calibrations = [Calibration.of(row) for row in np.random.default_rng(0).random((1000, 199))]
+    low, high = calibrations[0].rate_interval(0.05)
+    assert np.mean([low <= 1 - each.threshold(0.05) <= high for each in calibrations]) == pytest.approx(0.9, abs=0.03)
+
+
+def test_drift_and_chance_bounds_hold_on_normal_batches_and_see_a_shift():
+    random = np.random.default_rng(0)
+
+    def summaries(shift):
+        calibrations = [Calibration.of(random.normal(size=200)) for _ in range(300)]
+        return [summarise(each.p_values(random.normal(shift, size=300)), each, 0.05) for each in calibrations]
+
+    normal = summaries(0)
+    assert np.mean([each.drifted for each in normal]) < 0.02
+    assert np.mean([each.flagged > each.most_by_chance for each in normal]) < 0.05
+    assert np.mean([each.drifted for each in summaries(0.5)]) > 0.95
+
+
+def shots(items, each):
+    random = np.random.default_rng(0)
+    scenes = np.repeat(random.uniform(40, 160, (items, 12, 12)), each, axis=0)
+    return (scenes * random.uniform(0.6, 1.4, (len(scenes), 1, 1)) + random.normal(0, 5, scenes.shape)).astype(np.uint8)
+
+
+def test_exposures_of_one_item_stay_on_one_side():
+    seeds = np.random.default_rng(0).permutation(240)
+    items = find_items(shots(40, 6), None, seeds)
+    assert items.reshape(40, 6).std(axis=1).max() == 0 and len(set(items)) == 40
+    held = hold_out(items, seeds, wanted=48, fewest=19).reshape(40, 6)
+    assert held.sum() == 48 and (held.all(axis=1) == held.any(axis=1)).all()
+
+
+def test_named_groups_are_kept_and_copies_join_them():
+    sketches = shots(100, 1)
+    sketches[99] = sketches[0]
+    items = find_items(sketches, [f"g{row // 4}" for row in range(96)] + [""] * 4, np.arange(100))
+    assert len(set(items)) == 24 + 3 and items[99] == items[0] == items[3]
+
+
+def test_one_group_cannot_be_split():
+    with pytest.raises(SigmaviewError, match="its own group"):
+        hold_out(np.zeros(100, int), np.arange(100), 20, 19)

@@ -1,0 +1,46 @@
+"""Small real images and settings that the tests share."""
+
+from functools import cache
+
+from PIL import Image
+
+from sigmaview.demo import demo_images
+
+TINY = {
+    "recipe": "scratch",
+    "size": 8,
+    "epochs": 2,
+    "batch_size": 32,
+    "projector_width": 32,
+    "views": {"count": 2, "shrink": 1, "min_crop": 0.6, "flip": False},
+}
+# A frozen random transformer takes the same path as a pretrained one, and needs no download.
+FROZEN = {
+    "recipe": "adapt",
+    "backbone": "test_vit",
+    "pretrained": False,
+    "size": 64,
+    "epochs": 2,
+    "projector_width": 32,
+}
+
+
+def images(kind):
+    """`training`, `known_digits`, `withheld_digits` or `photo_crops`."""
+    return _sets()[kind]
+
+
+_sets = cache(demo_images)
+
+
+def write_folder(folder, pixels):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"{number:04}.png")
+    return folder
+
+
+def as_arguments(settings):
+    flat = {name: value for name, value in settings.items() if name not in ("recipe", "views")}
+    flat |= {f"views.{name}": value for name, value in settings.get("views", {}).items()}
+    return ["--recipe", settings["recipe"], *(f"--set={name}={str(value).lower()}" for name, value in flat.items())]

@@ -1,0 +1,79 @@
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from samples import FROZEN, TINY, as_arguments
+
+import sigmaview
+from sigmaview import store
+from sigmaview.errors import Interrupted, SigmaviewError
+
+LONGER = TINY | {"epochs": 6, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
+
+
+def stop_once(folder, out, **settings):
+    with pytest.raises(Interrupted, match="--resume"):
+        sigmaview.fit(folder, out, resume=True, deadline=0, **settings)
+
+
+def assert_same_model(one, other):
+    torch.testing.assert_close(one.describer.state_dict(), other.describer.state_dict(), rtol=0, atol=0)
+    assert (one.calibrations["default"].scores == other.calibrations["default"].scores).all()
+
+
+@pytest.fixture(scope="module")
+def left_alone(digit_folder):
+    return sigmaview.fit(digit_folder, **LONGER)
+
+
+def test_signals_and_kills_change_no_bit(digit_folder, left_alone, tmp_path):
+    checkpoint, moments = tmp_path / "m.partial" / "checkpoint.safetensors", random.Random(0)
+    arguments = [sys.executable, "-m", "sigmaview", "fit", digit_folder, "-o", tmp_path / "m", "--resume"]
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
+        before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else None
+        run = subprocess.Popen([*arguments, *as_arguments(LONGER)], stderr=subprocess.PIPE, text=True)
+        while run.poll() is None and (not checkpoint.exists() or checkpoint.stat().st_mtime_ns == before):
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, 0.1))
+        run.send_signal(number)
+        errors = run.communicate(timeout=60)[1]
+        assert run.returncode == (-number if number == signal.SIGKILL else 128 + number), errors
+    resumed = sigmaview.fit(digit_folder, tmp_path / "m", resume=True, **LONGER)
+    assert_same_model(resumed, left_alone)
+    assert [line["step"] for line in resumed.metrics] == [line["step"] for line in left_alone.metrics]
+    assert not (tmp_path / "m.partial").exists()
+
+
+def test_a_frozen_run_resumes(digit_folder, frozen, tmp_path):
+    stop_once(digit_folder, tmp_path / "m", **FROZEN)
+    assert_same_model(sigmaview.fit(digit_folder, tmp_path / "m", resume=True, **FROZEN), frozen)
+
+
+def test_resume_names_what_changed(digit_folder, tmp_path):
+    folder = shutil.copytree(digit_folder, tmp_path / "images")
+    stop_once(folder, tmp_path / "m", **TINY)
+    with pytest.raises(SigmaviewError, match="unfinished run"):
+        sigmaview.fit(folder, tmp_path / "m", **TINY)
+    with pytest.raises(SigmaviewError, match="seed was 0 and is now 1"):
+        sigmaview.fit(folder, tmp_path / "m", resume=True, seed=1, **TINY)
+    os.utime(folder / "0003.png", (0, 0))
+    with pytest.raises(SigmaviewError, match="images were added, removed or changed"):
+        sigmaview.fit(folder, tmp_path / "m", resume=True, **TINY)
+    assert (tmp_path / "m.partial" / "checkpoint.safetensors").exists()
+
+
+def test_resuming_a_finished_run_returns_it_and_refuses_another(digit_folder, trained):
+    assert sigmaview.fit(digit_folder, trained.folder, resume=True, **TINY).record == trained.record
+    with pytest.raises(SigmaviewError, match="epochs was 2 and is now 3"):
+        sigmaview.fit(digit_folder, trained.folder, resume=True, **TINY | {"epochs": 3})
+
+
+def test_two_runs_cannot_write_to_one_folder(digit_folder, tmp_path):
+    with store.claimed(tmp_path / "m"), pytest.raises(SigmaviewError, match="Another run is writing"):
+        sigmaview.fit(digit_folder, tmp_path / "m", **TINY)
