@@ -10,9 +10,10 @@ import torch
 from sigmaview.data import Images, PixelRule, build_pool, open_images
 from sigmaview.detect.calibration import DEFAULT_RATE, check_rate
 from sigmaview.detect.duplicates import near_duplicates
+from sigmaview.examined import Columns
 from sigmaview.fitting import fit
 from sigmaview.hardware import CPU
-from sigmaview.outputs import Columns, check_output, write_columns
+from sigmaview.outputs import check_output, write_columns
 from sigmaview.report.gather import distinct_order, gather
 from sigmaview.report.page import write_report
 

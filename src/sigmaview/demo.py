@@ -10,8 +10,8 @@ from sigmaview import store
 from sigmaview.data import open_images
 from sigmaview.detect.calibration import DEFAULT_RATE
 from sigmaview.errors import SigmaviewError
+from sigmaview.examined import Examined
 from sigmaview.fitting import fit
-from sigmaview.model import Examined
 from sigmaview.report.gather import gather
 from sigmaview.report.page import write_report
 from sigmaview.scoring import score_to_file

@@ -21,10 +21,9 @@ from sigmaview.data import (
     typical_side,
 )
 from sigmaview.data.batches import OK
-from sigmaview.data.splits import MAX_SEEDS, find_items, hold_out
 from sigmaview.describer import Describer
-from sigmaview.detect.calibration import DEFAULT_RATE, images_needed
 from sigmaview.detect.catalogue import build_detectors
+from sigmaview.division import FEWEST_HELD_OUT, check_count, divide
 from sigmaview.errors import SigmaviewError, explained_shortages
 from sigmaview.hardware import CPU, find_device
 from sigmaview.messages import aside, note
@@ -41,8 +40,6 @@ from sigmaview.train.loop import Trainer
 from sigmaview.train.metrics import effective_rank
 from sigmaview.workspace import Workspace, open_workspace
 
-FEWEST_HELD_OUT = images_needed(DEFAULT_RATE)
-ALTERED_IMAGES = 2000
 COLLAPSED_RANK, COLLAPSED_SPREAD = 1.1, 1e-4
 
 
@@ -65,7 +62,7 @@ def fit(
     config, device = make_config(recipe, settings), own_device(find_device(device))
     with explained_shortages(), process_group(device), open_workspace(out, resume, overwrite) as workspace:
         source = open_images(images)
-        _check_count(len(source), config, "found")
+        check_count(len(source), config, "found")
         config = _with_sizes(config, source)
         position = Position(config, on_first(source.fingerprint))
         if not on_first(lambda: workspace.is_finished(position)):
@@ -83,16 +80,6 @@ def fit(
                 return model
         assert workspace.target is not None
         return load(workspace.target, device, config.precision)
-
-
-def _check_count(count: int, config: Config, which: str) -> None:
-    needed = FEWEST_HELD_OUT + 1 if config.frozen else 2 * (FEWEST_HELD_OUT + 1)
-    if count < needed:
-        calibrating = count if config.frozen else count // 2
-        raise SigmaviewError(
-            f"Too few images: {count} {which}, which allows no false-alarm rate below {1 / (calibrating + 1):.1%}.\n"
-            f"Recipe {config.recipe} needs {needed}, since 5% needs {FEWEST_HELD_OUT} to calibrate on. Add more."
-        )
 
 
 def _with_sizes(config: Config, source: ImageSource) -> Config:
@@ -116,21 +103,8 @@ def _read(source: ImageSource, config: Config) -> ImagePool:
     faults = [row for row, cause in enumerate(pool.status) if cause != OK]
     if faults:
         note(f"Left out {len(faults):,} unreadable file(s), such as {source.ids[faults[0]]}: {pool.status[faults[0]]}.")
-    _check_count(len(pool.readable), config, "readable")
+    check_count(len(pool.readable), config, "readable")
     return pool
-
-
-def _split(pool: ImagePool, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's item, and the mask of the rows that training must not see."""
-    rows, groups = pool.readable, pool.source.groups
-    fewest = 1 if config.frozen else FEWEST_HELD_OUT
-    wanted = min(max(round(config.holdout * len(rows)), min(FEWEST_HELD_OUT, len(rows) // 2)), config.max_holdout)
-    shuffled = np.random.default_rng(config.seed).permutation(len(rows))
-    seeds = shuffled[: MAX_SEEDS if config.frozen else 2 * wanted if wanted < 1000 else wanted]
-    items, held = np.full(len(pool), -1), np.zeros(len(pool), bool)
-    items[rows] = find_items(pool.sketches[rows], groups and [groups[row] for row in rows.tolist()], seeds)
-    held[rows] = hold_out(items[rows], shuffled, wanted, fewest)
-    return items, held
 
 
 def _learn(
@@ -140,63 +114,54 @@ def _learn(
     config = position.config
     network = Network(config, download=config.pretrained).to(device)
     pool = _read(source, config)
-    items, held = on_first(lambda: _split(pool, config))
-    training, held_out = pool.readable[~held[pool.readable]], np.flatnonzero(held)
+    division = on_first(lambda: divide(pool, config))
     on_first(workspace.begin)
 
     def train(feed: Feed) -> None:
         Trainer(network, feed, position, workspace.folder).run(deadline)
         network.zero_grad()
-        network.eval().requires_grad_().to(memory_format=torch.contiguous_format)
+        network.eval().requires_grad_()
 
     if not config.frozen:
-        train(Feed(pool, training, config, device))
+        train(Feed(pool, division.training, config, device))
         if rank() > 0:
             return None
-
-    random = np.random.default_rng([config.seed, 1])
-    if config.frozen:
-        # Held-out rows come first, since some detectors can be calibrated on no others.
-        rows = np.concatenate([held_out, random.permutation(training)])
-        count = max(config.max_holdout, len(held_out))
-        calibration = np.sort(rows[:count])
-        rows = np.concatenate([calibration, np.sort(rows[count:])])
-    else:
-        calibration, rows = held_out, np.sort(random.permutation(training)[: config.bank_size])
     describer = Describer(network, config).to(device).eval()
-    references = References(describer, pool, items, rows, whole=len(calibration) * config.frozen)
-    places = random.permutation(np.flatnonzero(~held[rows]))[:ALTERED_IMAGES]
-    places = places[np.argsort(rows[places])]
-    clean = references.features[torch.from_numpy(places)].map(lambda values: values.to(device))
-    viewed, degraded = references.altered(places)
+    references = References(describer, pool, division)
+    if not config.frozen:
+        _check_not_collapsed(references)
+    clean, viewed, degraded = references.altered()
     if config.frozen:
         pairs = torch.stack([clean.need("pooled"), viewed.need("pooled")], dim=1)
-        train(Feed(pool, rows[places], config, device, ready=pairs))
+        train(Feed(pool, division.references[division.altered], config, device, ready=pairs))
         if rank() > 0:
             return None
-    else:
-        _check_not_collapsed(references)
     describer.uncertainty.fit(clean.embedding, viewed, degraded)
+    return _calibrated(references, position, log=(workspace.folder / store.METRICS).read_text())
 
-    detectors = build_detectors(config)
-    calibrations = references.calibrate(detectors, calibration, held)
-    describer.known, describer.items = references.checksums.to(device), torch.from_numpy(items[rows]).to(device)
-    ids = [pool.source.ids[row] for row in rows]
+
+def _calibrated(references: References, position: Position, log: str) -> Model:
+    describer, pool, division = references.describer, references.pool, references.division
+    detectors = build_detectors(position.config)
+    calibrations = references.calibrate(detectors)
+    describer.known = references.checksums.to(describer.device)
+    describer.items = torch.from_numpy(division.items[division.references]).to(describer.device)
+    ids = [pool.source.ids[row] for row in division.references.tolist()]
+    if odd := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
+        note(f"{len(odd):,} reference(s) in small odd clusters were set aside, such as {ids[odd[0]]}.")
     record = store.ModelRecord(
-        config,
-        store.Preprocessing(pool.rule.white_level),
-        position.data_fingerprint,
-        uuid.uuid4().hex,
-        len(training),
-        ids,
+        config=position.config,
+        preprocessing=store.Preprocessing(pool.rule.white_level),
+        data_fingerprint=position.data_fingerprint,
+        model_id=uuid.uuid4().hex,
+        training_images=len(division.training),
+        reference_ids=ids,
     )
-    if aside_rows := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
-        note(f"{len(aside_rows):,} reference(s) in small odd clusters were set aside, such as {ids[aside_rows[0]]}.")
-    return Model(record, describer, detectors, calibrations, log=(workspace.folder / store.METRICS).read_text())
+    return Model(record, describer, detectors, calibrations, log=log)
 
 
 def _check_not_collapsed(references: References) -> None:
-    embeddings = references.features.embedding[:: max(1, len(references.rows) // 1000)]
+    embeddings = references.features.embedding[:: max(1, len(references.features) // 1000)]
     spread = float(torch.nn.functional.normalize(embeddings).std(dim=0).norm())
     varied = len(references.checksums.unique()) > FEWEST_HELD_OUT
     if not math.isfinite(spread) or (

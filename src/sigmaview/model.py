@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from sigmaview.detect import Calibration, Detector, Features
 from sigmaview.detect.calibration import DEFAULT_RATE, check_enough_to_calibrate
 from sigmaview.detect.catalogue import build_detectors
 from sigmaview.errors import SigmaviewError
+from sigmaview.examined import Columns, Examined
 from sigmaview.files import replacing
 from sigmaview.hardware import CPU, detector_device, find_device
 from sigmaview.messages import note, progress
@@ -27,7 +28,6 @@ from sigmaview.nn import Network
 from sigmaview.processes import from_each, own_device, rank, world_size
 from sigmaview.tensor_files import check_plain_file, damaged, read_tensors, record_text, write_tensors
 
-Columns = dict[str, np.ndarray]
 # bf16 moves a score by less than this share of the calibration scores' interquartile range.
 ROUNDING_MARGIN = 0.1
 
@@ -36,41 +36,6 @@ class Distribution(NamedTuple):
     mean: np.ndarray
     sigma: np.ndarray
     space: str
-
-
-@dataclass(frozen=True)
-class Examined:
-    """`ids` and `status` cover every image. `features` and `scores` cover the readable ones."""
-
-    ids: list[str]
-    status: list[str]
-    features: Features
-    scores: Columns
-    multi_frame: int = 0
-
-    @property
-    def readable(self) -> np.ndarray:
-        return np.array([cause == OK for cause in self.status], bool)
-
-    def spread(self, values: Any) -> np.ndarray:
-        """Give the readable images' values their rows, and the others NaN."""
-        values = np.asarray(values)
-        full = np.full((len(self.status), *values.shape[1:]), np.nan, values.dtype)
-        full[self.readable] = values
-        return full
-
-    def embeddings_only(self) -> "Examined":
-        return replace(self, features=replace(self.features, mean=None, sigma=None))
-
-    @staticmethod
-    def join(parts: Sequence["Examined"]) -> "Examined":
-        return Examined(
-            [name for part in parts for name in part.ids],
-            [cause for part in parts for cause in part.status],
-            Features.join([part.features for part in parts]),
-            {name: np.concatenate([part.scores[name] for part in parts]) for name in parts[0].scores},
-            sum(part.multi_frame for part in parts),
-        )
 
 
 class Model:

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sigmaview.errors import SigmaviewError
+from sigmaview.examined import Columns
 from sigmaview.files import replacing
 from sigmaview.processes import rank
 
-Columns = dict[str, np.ndarray]
 ROW_GROUP = 4096
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

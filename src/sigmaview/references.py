@@ -12,6 +12,7 @@ from torch import Tensor
 from sigmaview.data import ImagePool, PixelRule, read_batches, row_batches
 from sigmaview.describer import Describer, checksums
 from sigmaview.detect import Calibration, Combined, Detector, Features
+from sigmaview.division import Division
 from sigmaview.hardware import detector_device
 from sigmaview.messages import progress
 from sigmaview.views import Views, to_unit_range
@@ -23,10 +24,11 @@ TRAINED_DEGRADATIONS = ("blur", "noise", "crop")
 
 
 class References:
-    """The features of `rows`, each with a few of its patches. The first `whole` keep all, where memory allows."""
+    """The references' features, each with a few of its patches. Those that also calibrate keep all, if they fit."""
 
-    def __init__(self, describer: Describer, pool: ImagePool, items: np.ndarray, rows: np.ndarray, whole: int) -> None:
-        self.describer, self.pool, self.items, self.rows = describer, pool, items, rows
+    def __init__(self, describer: Describer, pool: ImagePool, division: Division) -> None:
+        self.describer, self.pool, self.division = describer, pool, division
+        rows, whole = division.references, len(division.calibration) if describer.config.frozen else 0
         self.kept: list[Features] = []
         few = math.ceil(1.1 * describer.config.patch_bank_size / len(rows))
         thinned, sums, room = [], [], KEPT_PATCH_BYTES
@@ -56,18 +58,18 @@ class References:
     def _described(self, rows: np.ndarray, label: str, turns: bool) -> Iterator[tuple[Tensor, Features]]:
         for part, pixels in self._pixels(rows, label):
             features = self.describer(to_unit_range(pixels.to(self.describer.device)), turns=turns)
-            yield pixels, self._for_detectors(replace(features, identity=torch.from_numpy(self.items[part])))
+            yield pixels, self._for_detectors(replace(features, identity=torch.from_numpy(self.division.items[part])))
 
     def _for_detectors(self, features: Features) -> Features:
         return features.map(lambda values: values.to(detector_device(self.describer.device)))
 
     @torch.no_grad()
-    def altered(self, places: np.ndarray) -> tuple[Features, Features]:
-        """Describe one random view and one degraded copy of each of these references."""
-        describer, generator = self.describer, torch.default_generator
+    def altered(self) -> tuple[Features, Features, Features]:
+        """Describe some references as they are, in one random view, and in one degraded copy."""
+        describer, generator, places = self.describer, torch.default_generator, self.division.altered
         views = Views(describer.config.side, describer.config.views)
         viewed, degraded = [], []
-        for part, pixels in self._pixels(self.rows[places], "Learning the uncertainty"):
+        for part, pixels in self._pixels(self.division.references[places], "Learning the uncertainty"):
             pixels = pixels.to(describer.device)
             aspect = torch.from_numpy(self.pool.aspect[part]).to(describer.device)
             viewed.append(describer(views.one(pixels, aspect)).without_patches())
@@ -77,17 +79,17 @@ class References:
                 if (chosen := kinds == kind).any():
                     images[chosen] = DEGRADATIONS[name](images[chosen], strengths[chosen].to(images.device), generator)
             degraded.append(describer(images).without_patches())
-        return Features.join(viewed), Features.join(degraded)
+        clean = self.features[torch.from_numpy(places)].map(self._to_describer)
+        return clean, Features.join(viewed), Features.join(degraded)
 
     @torch.no_grad()
-    def calibrate(
-        self, detectors: Mapping[str, Detector], rows: np.ndarray, held: np.ndarray
-    ) -> dict[str, Calibration]:
-        """Fit the detectors and calibrate each on those of `rows` that it has not seen. `held` masks the held-out rows.
+    def calibrate(self, detectors: Mapping[str, Detector]) -> dict[str, Calibration]:
+        """Fit the detectors, and calibrate each on images that it has not seen.
 
         Behind a frozen backbone, a detector that can leave an item out is fitted and calibrated on every image.
         """
-        frozen, unheld = self.describer.config.frozen, self.features[torch.from_numpy(~held[self.rows])]
+        frozen, rows, held = self.describer.config.frozen, self.division.calibration, self.division.held
+        unheld = self.features[torch.from_numpy(~held[self.division.references])]
         on_all = {name: frozen and detector.leaves_own_out for name, detector in detectors.items()}
         for name, detector in detectors.items():
             detector.fit(self.features if on_all[name] else unheld)
@@ -106,7 +108,7 @@ class References:
             if isinstance(detector, Combined):
                 detector.centre_on(scores)
                 scores = detector.combine(scores)
-            calibrations[name] = Calibration.of(scores.cpu().numpy(), self.items[rows][unseen])
+            calibrations[name] = Calibration.of(scores.cpu().numpy(), self.division.items[rows][unseen])
         return calibrations
 
     def _to_describer(self, values: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ import numpy as np
 
 from sigmaview.data import Images, ImageSource, open_images
 from sigmaview.detect.drift import BatchSummary, summarise
+from sigmaview.examined import Columns, Examined
 from sigmaview.messages import aside, note
-from sigmaview.model import Examined, Model
-from sigmaview.outputs import Columns, write_columns
+from sigmaview.model import Model
+from sigmaview.outputs import write_columns
 
 
 def _noting(parts: Iterator[Examined], source: ImageSource) -> Iterator[Examined]:

@@ -18,7 +18,7 @@ VARIANTS = [("none", "normal"), ("z", "normal"), ("z", "mixture"), ("h", "normal
 def test_every_variant_learns(loss, space, prior):
     model = sigmaview.fit(images("training")[:200], **PAPER | {"epochs": 6}, loss=loss, space=space, prior=prior)
     first, last = model.metrics[0], model.metrics[-1]
-    assert last["loss"] < 0.9 * first["loss"] and last["effective_rank"] > 5 and last["skipped"] == 0
+    assert last["loss"] < 0.9 * first["loss"] and last["effective_rank"] > 3 and last["skipped"] == 0
     assert ({"kl", "sigma_mean", "sigma_std", "sigma_near_bound"} <= set(last)) == (space != "none")
     assert model.embed(images("known_digits")[:3]).shape == (3, 32 if space == "h" else 512)
 

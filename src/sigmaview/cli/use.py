@@ -27,7 +27,8 @@ def score(
 ) -> None:
     """Give each image a score, a p-value, a verdict and an uncertainty."""
     from sigmaview.data import open_images
-    from sigmaview.model import Examined, load
+    from sigmaview.examined import Examined
+    from sigmaview.model import load
     from sigmaview.outputs import check_output
     from sigmaview.processes import process_group, rank
     from sigmaview.scoring import score_to_file

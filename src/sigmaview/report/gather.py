@@ -11,8 +11,9 @@ from PIL import Image
 from sigmaview.data import Images, ImageSource, PixelRule, open_images, read_batches, row_batches
 from sigmaview.detect import KNN, Combined, Features, PatchDistance
 from sigmaview.errors import SigmaviewError
+from sigmaview.examined import Examined
 from sigmaview.messages import note
-from sigmaview.model import Examined, Model
+from sigmaview.model import Model
 from sigmaview.origins import find_origin
 from sigmaview.outputs import as_table
 from sigmaview.report.findings import Exhibit, Findings, Neighbour
