@@ -43,6 +43,15 @@ def test_crop_and_flips_equal_torchvision(images, size):
     same(geometry.crop(images, chosen.box, size, chosen.flip, chosen.vertical_flip), expected)
 
 
+def test_large_images_take_another_route_to_the_same_crop(images, monkeypatch):
+    pixels, chosen = (images * 255).byte(), parameters(vertical_flip=True)
+    by_matrix = geometry.crop(pixels, chosen.box, 32, chosen.flip, chosen.vertical_flip)
+    monkeypatch.setattr(geometry, "LARGEST_BY_MATRIX", 8)
+    torch.testing.assert_close(
+        geometry.crop(pixels, chosen.box, 32, chosen.flip, chosen.vertical_flip), by_matrix, rtol=0, atol=1.01
+    )
+
+
 def test_jitter_equals_torchvision_in_every_order(images):
     orders = list(itertools.permutations(range(4)))
     amounts = parameters(jitter=1, hue=0.5).jitter
@@ -52,7 +61,7 @@ def test_jitter_equals_torchvision_in_every_order(images):
         for change in sorted(range(4), key=places.__getitem__):
             image = changes[change](image, amount[change])
         expected.append(image)
-    same(colour.jitter(images, amounts, torch.tensor(orders)), expected)
+    same(colour.jitter(images.clone(), amounts, torch.tensor(orders)), expected)
 
 
 def test_grey_solarise_blur_and_turn_equal_torchvision(images):

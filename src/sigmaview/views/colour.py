@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from sigmaview.views.sparing import only_where
+
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 
@@ -40,13 +42,17 @@ def shift_hue(images: Tensor, shift: Tensor) -> Tensor:
 
 
 def jitter(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
-    """Apply the four changes in each image's own order: up to three blends, the hue, and up to three more."""
+    """Apply the four changes in each image's own order: up to three blends, the hue, and up to three more.
+
+    It may overwrite `images`.
+    """
     from_hue = order[:, :HUE] - order[:, HUE:]
     for place in range(-3, 4):
         if place == 0:
-            images = shift_hue(images, amounts[:, HUE])
+            images = only_where(amounts[:, HUE] != 0, shift_hue, images, amounts[:, HUE])
         else:
-            images = blend(images, torch.where(from_hue == place, amounts[:, :HUE], 1))
+            factors = torch.where(from_hue == place, amounts[:, :HUE], 1)
+            images = only_where((factors != 1).any(dim=1), blend, images, factors)
     return images
 
 

@@ -24,7 +24,7 @@ def crop(images: Tensor, strength: Tensor, generator: Generator) -> Tensor:
     extent = (side * 0.2**strength).round()[:, None].expand(-1, 2)
     box = torch.cat([(_uniform(images, generator, 2) * (side - extent + 1)).floor(), extent], dim=1)
     never = torch.zeros_like(strength, dtype=torch.bool)
-    return geometry.crop(images.contiguous(), box, side, never, never)
+    return geometry.crop(images, box, side, never, never)
 
 
 def noise(images: Tensor, strength: Tensor, generator: Generator) -> Tensor:

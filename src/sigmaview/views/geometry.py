@@ -1,7 +1,13 @@
-"""Crop, flip, turn and blur. Each is a pair of matrices an image: one for its rows, one for its columns."""
+"""Crop, flip, turn and blur."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from sigmaview.views.sparing import may_branch
+
+# A batch is cropped by two matrices an image. On a CPU, above this side, torch's own resizing of each is faster.
+LARGEST_BY_MATRIX = 96
 
 
 def resampling_matrix(start: Tensor, length: Tensor, source: int, size: int, reverse: Tensor) -> Tensor:
@@ -17,35 +23,39 @@ def resampling_matrix(start: Tensor, length: Tensor, source: int, size: int, rev
     return weights.div_(weights.sum(dim=2, keepdim=True))
 
 
-def blur_matrix(sigma: Tensor, size: int, radius: int) -> Tensor:
-    """Return [n, size, size] Gaussian weights with reflected edges. A sigma of 0 gives the identity."""
-    offsets = torch.arange(-radius, radius + 1, device=sigma.device)
-    # The floor keeps denormal numbers, which are very slow on CPUs, out of the products.
-    exponents = -0.5 * (offsets / sigma.clamp(min=1e-3)[:, None]).square()
-    kernel = exponents.clamp(min=-30).softmax(dim=1)
-    reached = (torch.arange(size, device=sigma.device)[:, None] + offsets).abs()
-    reflected = (size - 1) - (size - 1 - reached).abs()
-    shape = (len(sigma), size, len(offsets))
-    return kernel.new_zeros(len(sigma), size, size).scatter_add_(
-        2, reflected.expand(shape), kernel[:, None].expand(shape)
-    )
-
-
-def apply_matrices(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    across = (images.flatten(1, 2) @ columns.mT).unflatten(1, (images.shape[1], -1))
-    return rows[:, None] @ across
-
-
 def crop(images: Tensor, box: Tensor, size: int, flip: Tensor, vertical_flip: Tensor) -> Tensor:
+    """Return each box, stretched to `size`, as float32 in the images' own range."""
+    if may_branch(images) and images.shape[2] > LARGEST_BY_MATRIX:
+        each = zip(images, box.int().tolist(), flip.tolist(), vertical_flip.tolist(), strict=True)
+        return torch.cat([_crop_one(*arguments, size) for arguments in each]).contiguous().float()
     top, left, height, width = box.unbind(dim=1)
     rows = resampling_matrix(top, height, images.shape[2], size, vertical_flip)
     columns = resampling_matrix(left, width, images.shape[3], size, flip)
-    return apply_matrices(images, rows, columns)
+    across = images.contiguous().float().flatten(1, 2) @ columns.mT
+    return rows[:, None] @ across.unflatten(1, (images.shape[1], -1))
+
+
+def _crop_one(image: Tensor, box: list[int], flip: bool, vertical_flip: bool, size: int) -> Tensor:
+    top, left, height, width = box
+    part = image[None, :, top : top + height, left : left + width]
+    resized = functional.interpolate(part, size, mode="bilinear", antialias=True).contiguous()
+    return resized.flip([3] * flip + [2] * vertical_flip) if flip or vertical_flip else resized
 
 
 def blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    matrix = blur_matrix(sigma, images.shape[-1], radius)
-    return apply_matrices(images, matrix, matrix)
+    """A Gaussian blur with reflected edges. A sigma of 0 changes nothing."""
+    offsets = torch.arange(-radius, radius + 1, device=sigma.device)
+    # The floor keeps denormal numbers, which are very slow on CPUs, out of the products.
+    kernels = (-0.5 * (offsets / sigma.clamp(min=1e-3)[:, None]).square()).clamp(min=-30).softmax(dim=1)
+    first, *weights = kernels.T[:, :, None, None, None].unbind()
+    padded = functional.pad(images, [radius] * 4, mode="reflect")
+    for axis in (2, 3):
+        side = images.shape[axis]
+        blurred = padded.narrow(axis, 0, side) * first
+        for shift, weight in enumerate(weights, 1):
+            blurred.addcmul_(padded.narrow(axis, shift, side), weight)
+        padded = blurred
+    return blurred
 
 
 def turn(images: Tensor, turns: Tensor) -> Tensor:

@@ -1,14 +1,18 @@
 """The complete views, from stored pixels to the network's input."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from sigmaview.config import ViewSettings
 from sigmaview.views import colour, geometry
 from sigmaview.views.parameters import UNIFORMS, ViewParameters, draw_parameters
+from sigmaview.views.sparing import may_branch, only_where
 
 # Uncompiled, each operation is a pass over its input, so a CPU does best on pieces that stay in its cache.
-CPU_PIECE_PIXELS = 131_072
+CPU_PIECE_PIXELS = 2**18
+BLUR_RADIUS = 6  # three times the largest sigma
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
@@ -18,18 +22,19 @@ def to_unit_range(pixels: Tensor) -> Tensor:
 
 def apply_views(pixels: Tensor, chosen: ViewParameters, size: int, settings: ViewSettings, view: int) -> Tensor:
     """Make one view of uint8 [n, h, w, 3] pixels. What the settings rule out is not computed."""
-    planes = pixels.permute(0, 3, 1, 2).contiguous().float()
+    planes = pixels.permute(0, 3, 1, 2)
     images = geometry.crop(planes, chosen.box, size, chosen.flip, chosen.vertical_flip).div_(255)
     if settings.rotate:
         images = geometry.turn(images, chosen.turns)
     if settings.jitter:
         images = colour.jitter(images, chosen.jitter, chosen.jitter_order)
     if settings.grey:
-        images = colour.to_grey(images, chosen.grey)
+        images = only_where(chosen.grey, colour.to_grey, images, chosen.grey)
     if settings.blur[view % 2]:
-        images = geometry.blur(images, chosen.blur_sigma, radius=max(1, size // 20))
+        blur = partial(geometry.blur, radius=min(max(1, size // 20), BLUR_RADIUS))
+        images = only_where(chosen.blur_sigma > 0, blur, images, chosen.blur_sigma)
     if settings.solarise[view % 2]:
-        images = colour.solarise(images, chosen.solarise)
+        images = only_where(chosen.solarise, colour.solarise, images, chosen.solarise)
     return images
 
 
@@ -54,7 +59,7 @@ class Views:
 
     def _make(self, pixels: Tensor, aspect: Tensor, uniforms: Tensor, view: int) -> Tensor:
         chosen = draw_parameters(uniforms, aspect, pixels.shape[1], self.settings, view)
-        if pixels.device.type != "cpu" or torch.compiler.is_compiling():
+        if not may_branch(pixels):
             return apply_views(pixels, chosen, self.size, self.settings, view)
         piece = max(1, CPU_PIECE_PIXELS // self.size**2)
         pieces = zip(pixels.split(piece), *(values.split(piece) for values in chosen), strict=True)
