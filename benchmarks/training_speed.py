@@ -55,7 +55,7 @@ def our_steps(pool, config, device):
     learner = Learner(Network(config), config, uses_bf16(device, config.precision))
     step = Step(learner.to(device, memory_format=torch.channels_last), config, device)
     feed = Feed(pool, pool.readable, with_settings(config, {"epochs": 10_000}), device)
-    return map(accelerate(step, config, device), feed.steps(0, learner.network.noise_width))
+    return map(accelerate(step, config), feed.steps(0, learner.network.noise_width))
 
 
 def rate(steps, batch_size, device, warm_up, timed):

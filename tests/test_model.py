@@ -51,9 +51,9 @@ def test_the_network_is_a_plain_module_that_gives_the_embedding(fitted, mixed):
 
 
 def test_a_reference_scored_again_is_not_its_own_neighbour(frozen, digit_folder):
-    np.testing.assert_allclose(
-        np.sort(frozen.score(digit_folder)["score"]), frozen.calibrations["default"].scores, atol=0.02
-    )
+    again = frozen.score(digit_folder, detector="knn")["score"]
+    np.testing.assert_allclose(np.sort(again), frozen.calibrations["knn"].scores, atol=1e-3)
+    assert 0.4 < frozen.score(digit_folder)["p_value"].mean() < 0.65
 
 
 @pytest.mark.parametrize("kind", ["crop", "noise"])
@@ -131,6 +131,33 @@ def test_audit_finds_copied_intruders(tmp_path):
     assert {(row - 300) // 4 for row in found.strangest[:3]} == {0, 1, 2}
     assert all([*range(start, start + 4)] in found.duplicates for start in (300, 304, 308))
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"scores.csv", "duplicates.csv", "report.html"}
+
+
+@pytest.mark.parametrize(("settings", "count"), [(FROZEN, 20), (TINY, 200)])
+def test_audit_flags_the_share_asked_for_and_does_not_pick_on_held_out_images(settings, count):
+    found = sigmaview.audit(images("training")[:count], **settings)
+    assert found.scores["foreign"].sum() == count // 20
+    trained_on = set(sigmaview.fit(images("training")[:count], **settings).record.reference_ids)
+    assert np.mean([found.scores["id"][row] in trained_on for row in found.strangest[:20]]) > 0.5
+
+
+def test_a_few_items_shot_many_times_do_not_make_every_new_item_foreign():
+    noise = np.random.default_rng(0).normal(0, 1, (40, 16, 16))
+    model = sigmaview.fit((images("training")[:8].repeat(5, axis=0) + noise).clip(0, 255).astype(np.uint8), **FROZEN)
+    assert model.calibrations["default"].items == 8 and model.score(images("known_digits"))["foreign"].mean() < 0.3
+
+
+def test_small_sets_give_uniform_p_values_on_new_images():
+    models = [sigmaview.fit(images("training")[start : start + 25], **FROZEN) for start in range(0, 300, 25)]
+    assert 0.45 < np.mean([model.score(images("known_digits")[:100])["p_value"] for model in models]) < 0.62
+
+
+def test_a_model_keeps_its_precision(tmp_path):
+    sigmaview.fit(images("training")[:40], tmp_path / "m", precision="fp32", **TINY)
+    assert (
+        not sigmaview.load(tmp_path / "m").describer.bf16
+        and sigmaview.load(tmp_path / "m", precision="bf16").describer.bf16
+    )
 
 
 def test_onnxruntime_gives_the_same_verdicts(fitted, mixed, tmp_path):

@@ -1,6 +1,6 @@
 """`audit`: the strangest, the most uncertain and the repeated images of one set, with no separate reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,14 @@ import numpy as np
 import torch
 
 from sigmaview.data import Images, PixelRule, build_pool, open_images
-from sigmaview.detect.calibration import DEFAULT_RATE, check_rate
+from sigmaview.describer import NEW_IDENTITY
+from sigmaview.detect.calibration import DEFAULT_RATE, Calibration, check_rate, images_needed
 from sigmaview.detect.duplicates import near_duplicates
-from sigmaview.examined import Columns
+from sigmaview.errors import SigmaviewError
+from sigmaview.examined import Columns, Examined
 from sigmaview.fitting import fit
 from sigmaview.hardware import CPU
+from sigmaview.model import Model
 from sigmaview.outputs import check_output, write_columns
 from sigmaview.report.gather import distinct_order, gather
 from sigmaview.report.page import write_report
@@ -45,11 +48,16 @@ def audit(
     """Judge each image against the others, leaving out its own copies and look-alikes."""
     check_rate(false_alarms)
     source = open_images(images)
+    if len(source) <= images_needed(false_alarms):
+        raise SigmaviewError(
+            f"Too few images: {len(source)} found, and a rate of {false_alarms:g} needs "
+            f"{images_needed(false_alarms) + 1}. Add more, or raise --false-alarms."
+        )
     if out is not None:
         for name in (SCORES, DUPLICATES, REPORT):
             check_output(Path(out) / name, (".csv", ".html"), source.location)
     model = fit(source, recipe=recipe, device=device, **(AUDIT_SETTINGS if recipe == "adapt" else {}) | settings)
-    found = model.describe(source, ["default"], false_alarms)
+    found = _ranked_among_themselves(model, model.describe(source, ["default"]))
     scores, readable = model.verdicts(found, false_alarms, "default"), np.flatnonzero(found.readable)
     sketches = build_pool(source, PixelRule(24, model.rule.white_level), "stream").sketches[readable]
     duplicates = [readable[rows].tolist() for rows in near_duplicates(found.features.embedding, sketches)]
@@ -72,3 +80,13 @@ def audit(
         write_report(findings, Path(out) / REPORT)
     orders = (distinct_order(scores[name], duplicates) for name in ("score", "uncertainty"))
     return Audit(scores, next(orders), next(orders), duplicates, summary)
+
+
+def _ranked_among_themselves(model: Model, found: Examined) -> Examined:
+    """Make the folder its own calibration. Images that a trained model has seen score lower, which is evened out."""
+    scores, seen = found.scores["default"].copy(), found.features.need("identity").numpy() != NEW_IDENTITY
+    if not model.config.frozen and 0 < seen.sum() < len(seen):
+        scores[seen] += np.median(scores[~seen]) - np.median(scores[seen])
+    # A p-value counts the image itself already. Dropping the top score keeps it from being counted twice.
+    model.calibrations["default"] = Calibration.of(np.sort(scores)[:-1])
+    return replace(found, scores={"default": scores})

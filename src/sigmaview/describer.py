@@ -18,6 +18,7 @@ from sigmaview.views import to_unit_range
 
 BATCH_PIXELS = {"cpu": 2**18 + 2**17, "other": 2**23}
 NEW_IDENTITY = -2
+NO_REFERENCES_IDENTITY = 2**30
 
 
 def checksums(pixels: Tensor) -> Tensor:
@@ -57,6 +58,12 @@ class Describer(nn.Module):
         # A copy in bf16 spares autocast's conversion of every weight in every call.
         rounded = copy.deepcopy(self.network.backbone).eval()
         return rounded.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def remember(self, known: Tensor, items: Tensor) -> None:
+        """A picture that fills a third of the references is what is normal, so it may be its own neighbour."""
+        _, picture, copies = known.unique(return_inverse=True, return_counts=True)
+        items = torch.where(3 * copies[picture] > len(known), NO_REFERENCES_IDENTITY, items)
+        self.known, self.items = known.to(self.device), items.to(self.device)
 
     def from_pixels(self, pixels: Tensor, exact: bool = False, turns: bool = True) -> Features:
         """Describe uint8 [n, size, size, 3] images."""

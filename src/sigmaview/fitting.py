@@ -29,14 +29,14 @@ from sigmaview.hardware import CPU, find_device
 from sigmaview.messages import aside, note
 from sigmaview.model import Model, load
 from sigmaview.nn import Network
-from sigmaview.nn.backbones import natural_size
+from sigmaview.nn.backbones import check_accepts_size, natural_size
 from sigmaview.origins import remember_origin
-from sigmaview.processes import on_first, own_device, process_group, rank
+from sigmaview.processes import on_first, process_group, rank
 from sigmaview.recipes import make_config
 from sigmaview.references import References
 from sigmaview.train.checkpoint import Position
 from sigmaview.train.feed import Feed
-from sigmaview.train.loop import Trainer
+from sigmaview.train.loop import Trainer, check_can_train
 from sigmaview.train.metrics import effective_rank
 from sigmaview.workspace import Workspace, open_workspace
 
@@ -59,8 +59,9 @@ def fit(
     `settings` are fields of `Config`, such as `loss="vicreg"` or `views={"rotate": True}`.
     Past `deadline`, a time of `time.monotonic`, training saves its state and raises `Interrupted`.
     """
-    config, device = make_config(recipe, settings), own_device(find_device(device))
+    config, device = make_config(recipe, settings), find_device(device)
     with explained_shortages(), process_group(device), open_workspace(out, resume, overwrite) as workspace:
+        check_can_train(config, device)
         source = open_images(images)
         check_count(len(source), config, "found")
         config = _with_sizes(config, source)
@@ -113,6 +114,7 @@ def _learn(
     """Only the first process goes on after training, and returns the model."""
     config = position.config
     network = Network(config, download=config.pretrained).to(device)
+    check_accepts_size(network.backbone, config)
     pool = _read(source, config)
     division = on_first(lambda: divide(pool, config))
     on_first(workspace.begin)
@@ -144,8 +146,7 @@ def _calibrated(references: References, position: Position, log: str) -> Model:
     describer, pool, division = references.describer, references.pool, references.division
     detectors = build_detectors(position.config)
     calibrations = references.calibrate(detectors)
-    describer.known = references.checksums.to(describer.device)
-    describer.items = torch.from_numpy(division.items[division.references]).to(describer.device)
+    describer.remember(references.checksums, torch.from_numpy(division.items[division.references]))
     ids = [pool.source.ids[row] for row in division.references.tolist()]
     if odd := detectors["default"].get_buffer("set_aside").nonzero()[:, 0].tolist():
         note(f"{len(odd):,} reference(s) in small odd clusters were set aside, such as {ids[odd[0]]}.")

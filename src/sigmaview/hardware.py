@@ -1,5 +1,6 @@
 """Which device to use, and what it can do."""
 
+import os
 import platform
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +16,13 @@ CPU = torch.device("cpu")
 def find_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError):
-        raise SigmaviewError(f"The device {name!r} is not available here. Use cpu, or a present cuda or mps.") from None
+        raise SigmaviewError(
+            f"The device {str(name)!r} is not available here. Use cpu, or a present cuda or mps."
+        ) from None
     return device
 
 

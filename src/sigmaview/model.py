@@ -25,7 +25,7 @@ from sigmaview.files import replacing
 from sigmaview.hardware import CPU, detector_device, find_device
 from sigmaview.messages import note, progress
 from sigmaview.nn import Network
-from sigmaview.processes import from_each, own_device, rank, world_size
+from sigmaview.processes import from_each, rank, world_size
 from sigmaview.tensor_files import check_plain_file, damaged, read_tensors, record_text, write_tensors
 
 # bf16 moves a score by less than this share of the calibration scores' interquartile range.
@@ -203,6 +203,8 @@ class Model:
 
     def _calibrations_from(self, source: ImageSource) -> dict[str, Calibration]:
         check_enough_to_calibrate(len(source), "were given")
+        if source.fingerprint() == self.record.data_fingerprint:
+            raise SigmaviewError("The model was fitted on these images, so they cannot calibrate it. Give new ones.")
         found = self.describe(source, self.detector_names)
         new = found.features.need("identity").numpy() == NEW_IDENTITY
         if not new.all():
@@ -218,11 +220,11 @@ def _as_module(describer: Describer, detectors: Mapping[str, Detector]) -> nn.Mo
     return nn.ModuleDict({"describer": describer, "detectors": nn.ModuleDict(detectors)})
 
 
-def load(folder: str | Path, device: str | torch.device = CPU, precision: str = "auto") -> Model:
+def load(folder: str | Path, device: str | torch.device = CPU, precision: str | None = None) -> Model:
     """Open a model folder. This runs none of its content, downloads nothing and reads nothing outside it."""
-    folder, device = Path(folder), own_device(find_device(device))
+    folder, device = Path(folder), find_device(device)
     record = store.read_model_record(folder)
-    config = with_settings(record.config, {"precision": precision})
+    config = with_settings(record.config, {"precision": precision or record.config.precision})
     tensors = read_tensors(folder / store.WEIGHTS)
     try:
         # Built without memory first, so that a config cannot claim more than the file holds.

@@ -1,6 +1,7 @@
 """Result files, written a batch at a time and put in place only when complete."""
 
 import csv
+import re
 import shutil
 import tempfile
 import zipfile
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sigmaview.data.parquet import is_result_table
 from sigmaview.errors import SigmaviewError
 from sigmaview.examined import Columns
 from sigmaview.files import replacing
@@ -27,17 +29,12 @@ def check_output(path: Path, suffixes: tuple[str, ...], *inputs: object) -> None
         raise SigmaviewError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
     if path.is_dir():
         raise SigmaviewError(f"{path} is a folder. Give a file name.")
-    for given in (Path(str(each).partition("#")[0]) for each in inputs):
+    for given in (Path(re.sub(r"(?<=\.npz)#[^/]*$", "", str(each))).expanduser() for each in inputs):
         is_shard = given.is_dir() and path.suffix.lower() == ".parquet" and given.resolve() in path.resolve().parents
-        if path.exists() and given.exists() and (path.samefile(given) or (is_shard and not _is_result(path))):
+        if path.exists() and given.exists() and (path.samefile(given) or (is_shard and not is_result_table(path))):
             raise SigmaviewError(f"{path} is part of the input, and writing would destroy it. Choose another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def _is_result(path: Path) -> bool:
-
-    return {"id", "uncertainty", "status"} <= set(pq.read_schema(path).names)
 
 
 def write_columns(parts: Iterable[Columns], path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
 
@@ -26,29 +26,22 @@ def world_size() -> int:
     return dist.get_world_size() if _joined else 1
 
 
-def own_device(device: torch.device) -> torch.device:
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return device
-
-
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Work together with the other processes of torchrun inside this block, and only there."""
     global _joined
-    if _joined or int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield
-        return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        timeout = timedelta(seconds=float(os.environ.get("SIGMAVIEW_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-    _joined = True
-    try:
-        yield
-    finally:
-        _joined = False
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if _joined or "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            yield
+            return
+        if not dist.is_initialized():
+            timeout = timedelta(seconds=float(os.environ.get("SIGMAVIEW_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)))
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        _joined = True
+        try:
+            yield
+        finally:
+            _joined = False
 
 
 def from_each(value: T) -> list[T]:

@@ -1,7 +1,7 @@
 """Describe a run's own images, fit the detectors on them, and calibrate."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from sigmaview.data import ImagePool, PixelRule, read_batches, row_batches
 from sigmaview.describer import Describer, checksums
 from sigmaview.detect import Calibration, Combined, Detector, Features
+from sigmaview.detect.folds import CrossFitted
 from sigmaview.division import Division
 from sigmaview.hardware import detector_device
 from sigmaview.messages import progress
@@ -19,6 +20,7 @@ from sigmaview.views import Views, to_unit_range
 from sigmaview.views.degrade import DEGRADATIONS
 
 KEPT_PATCH_BYTES = 2**29
+CROSS_FITTED_BELOW = 300
 # Occlusion stays out of training, so that it can test whether the uncertainty generalises.
 TRAINED_DEGRADATIONS = ("blur", "noise", "crop")
 
@@ -96,11 +98,10 @@ class References:
         kept = (self._for_detectors(self.describer.with_heads(part.map(self._to_describer))) for part in self.kept)
         rest = (part for _, part in self._described(rows[sum(map(len, self.kept)) :], "Calibrating", turns=True))
         found: dict[str, list[Tensor]] = {name: [] for name in detectors}
+        judges = {name: self._judge(detector, on_all[name]) for name, detector in detectors.items()}
         for features in chain(kept, rest):
-            for name, detector in detectors.items():
-                found[name].append(
-                    detector.evidence(features) if isinstance(detector, Combined) else detector(features)
-                )
+            for name, judge in judges.items():
+                found[name].append(judge(features))
         calibrations = {}
         for name, detector in detectors.items():
             unseen = held[rows] | on_all[name]
@@ -110,6 +111,13 @@ class References:
                 scores = detector.combine(scores)
             calibrations[name] = Calibration.of(scores.cpu().numpy(), self.division.items[rows][unseen])
         return calibrations
+
+    def _judge(self, detector: Detector, on_all: bool) -> Callable[[Features], Tensor]:
+        """A combined detector gives its parts' evidence, which can be joined only once all of it is in."""
+        if not isinstance(detector, Combined):
+            return detector
+        small = on_all and len(self.features) < CROSS_FITTED_BELOW
+        return CrossFitted(detector, self.features).evidence if small else detector.evidence
 
     def _to_describer(self, values: Tensor) -> Tensor:
         return values.to(self.describer.device)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from samples import TINY, as_arguments, images, write_folder
@@ -65,6 +66,16 @@ def test_embed_writes_npz_and_parquet(command, trained, batch, tmp_path):
     )
 
 
+def test_results_can_lie_beside_parquet_shards_but_never_replace_one(command, trained, batch, tmp_path):
+    (tmp_path / "set").mkdir()
+    pq.write_table(pa.table({"image": [(batch / "0002.png").read_bytes()]}), tmp_path / "set" / "shard.parquet")
+    statuses = [
+        command("embed", trained.folder, tmp_path / "set", "-o", tmp_path / "set" / f"{name}.parquet")[0]
+        for name in ("e", "e", "shard")
+    ]
+    assert statuses == [0, 0, 2]
+
+
 def test_a_report_shows_references_only_from_where_this_user_fitted(command, frozen, batch, tmp_path, monkeypatch):
     def pictures(*extra):
         assert (
@@ -98,7 +109,13 @@ def test_a_report_shows_references_only_from_where_this_user_fitted(command, fro
         ("score {model} {batch} -o {tmp}/s.csv --false-alarms 0.001", "needs 999"),
         ("score {model} {batch} -o {tmp}/s.csv --detector odin", "mahalanobis"),
         ("score {model} {tmp}/list.csv -o {tmp}/list.csv", "part of the input"),
+        ("score {model} {tmp}/lot#3.csv -o {tmp}/lot#3.csv", "part of the input"),
         ("calibrate {model} {batch}", "needs 19"),
+        ("calibrate {model} {digits}", "fitted on these images"),
+        ("fit {digits} -o {tmp}/m --set recipe=best", "Unknown recipe"),
+        ("fit {digits} -o {tmp}/m --set capture=true", "CUDA"),
+        ("fit {digits} -o {tmp}/m --recipe scratch --backbone test_convnext --size 16", "another --size"),
+        ("audit {digits} -o {tmp}/a --false-alarms 0.001", "needs 1000"),
     ],
 )
 def test_a_mistake_gets_a_short_error_and_changes_nothing(
@@ -106,7 +123,8 @@ def test_a_mistake_gets_a_short_error_and_changes_nothing(
 ):
     model = shutil.copytree(trained.folder, tmp_path / "model")
     (tmp_path / "empty").mkdir()
-    (tmp_path / "list.csv").write_text("path\nbatch/0002.png\n")
+    for name in ("list.csv", "lot#3.csv"):
+        (tmp_path / name).write_text("path\nbatch/0002.png\n")
 
     def files():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".lock"}

@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -55,8 +56,12 @@ def test_an_unknown_backbone_is_named():
 
 
 def test_a_failed_download_names_the_scratch_recipe(monkeypatch):
-    def offline(*_, **__):
-        raise OSError("no route")
+    create_model = timm.create_model
+
+    def offline(name, pretrained, **options):
+        if pretrained:
+            raise OSError("no route")
+        return create_model(name, **options)
 
     monkeypatch.setattr("timm.create_model", offline)
     with pytest.raises(SigmaviewError, match="--recipe scratch"):

@@ -16,7 +16,7 @@ FAST = {"device": "cuda", "capture": True}
 
 def losses(rates, seeds, compiled=False, captured=False, **settings):
     step, config = make_step(CUDA, **settings)
-    advance = accelerate(step, with_settings(config, {"compile": compiled, "capture": captured}), CUDA)
+    advance = accelerate(step, with_settings(config, {"compile": compiled, "capture": captured}))
     values = []
     for rate, seed in zip(rates, seeds, strict=True):
         step.set_rate(rate)

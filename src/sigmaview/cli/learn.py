@@ -18,8 +18,8 @@ def _given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
     from sigmaview.config import Config, with_settings
 
     settings = {name: value for name, value in options.items() if value is not None} | parse_settings(assignments)
-    with_settings(Config(), settings)
-    return {name: value for name, value in settings.items() if name != "recipe"}
+    with_settings(Config(), settings | {"recipe": ""})
+    return settings
 
 
 def demo(
@@ -51,10 +51,12 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Learn what is normal from unlabelled images."""
-    chosen = _given(assignments, loss=loss, space=space, backbone=backbone, size=size, epochs=epochs, seed=seed)
+    chosen = _given(
+        assignments, recipe=recipe, loss=loss, space=space, backbone=backbone, size=size, epochs=epochs, seed=seed
+    )
     from sigmaview import fitting
 
-    model = fitting.fit(images, out, recipe=recipe, device=device, resume=resume, overwrite=overwrite, **chosen)
+    model = fitting.fit(images, out, device=device, resume=resume, overwrite=overwrite, **chosen)
     show(model.info(), as_json, [*model.summary(), f"Saved in {out}."])
 
 
@@ -70,10 +72,10 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Find the strangest, the most uncertain and the near-duplicate images of one folder."""
-    chosen = _given(assignments, backbone=backbone, size=size)
+    chosen = _given(assignments, recipe=recipe, backbone=backbone, size=size)
     from sigmaview import auditing
 
-    found = auditing.audit(images, out, false_alarms=false_alarms, recipe=recipe, device=device, **chosen)
+    found = auditing.audit(images, out, false_alarms=false_alarms, device=device, **chosen)
     ids = found.scores["id"]
     result = {
         "strangest": ids[found.strangest[:100]].tolist(),

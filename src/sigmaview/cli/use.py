@@ -10,7 +10,7 @@ from sigmaview.cli.common import Device, FalseAlarms, ImagesArgument, Json, show
 
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 Detector = Annotated[str, typer.Option(help="default, mahalanobis, knn, sigma_mean or sigma_std.")]
-Precision = Annotated[str, typer.Option(help="auto, bf16 or fp32.")]
+Precision = Annotated[str | None, typer.Option(help="auto, bf16 or fp32, in place of the model's own.")]
 
 
 def score(
@@ -22,7 +22,7 @@ def score(
     report: Annotated[Path | None, typer.Option(help="An .html report to write too.")] = None,
     references: Annotated[str | None, typer.Option(help="The images of `fit`, for the report, if they moved.")] = None,
     device: Device = "cpu",
-    precision: Precision = "auto",
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Give each image a score, a p-value, a verdict and an uncertainty."""
@@ -57,7 +57,7 @@ def embed(
     images: ImagesArgument,
     out: Annotated[Path, typer.Option("-o", "--out", help="The .parquet or .npz file to write.")],
     device: Device = "cpu",
-    precision: Precision = "auto",
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Write each image's embedding, uncertainty and, where the model has one, posterior."""

@@ -113,10 +113,12 @@ def _open_directory(root: Path) -> ImageSource:
 
     source: ImageSource
     if tables := ending_in(".parquet"):
-        from sigmaview.data.parquet import ParquetSource, image_rows
+        from sigmaview.data.parquet import ParquetSource, image_rows, is_result_table
 
+        tables = [name for name in tables if not is_result_table(root / name)]
         # A downloaded data set may have a picture for its README; a folder of photos may have its scores.
-        if sum(image_rows(root / name) for name in tables) > len(images) or not (images or ending_in(*TAR_SUFFIXES)):
+        rows = sum(image_rows(root / name) for name in tables)
+        if tables and (rows > len(images) or not (images or ending_in(*TAR_SUFFIXES))):
             source = ParquetSource(root, tables)
             source.other_files = len(images) + len(others) - len(tables)
             return source

@@ -1,6 +1,7 @@
 """Parquet in the Hugging Face layout: a column of encoded images, with labels beside it."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from sigmaview.data.source import as_text, digest, stamp
 from sigmaview.errors import SigmaviewError
 
 _READ_BYTES = 1024**2
+RESULT_COLUMNS = {"id", "score", "p_value", "foreign", "embedding", "mean", "sigma", "uncertainty", "status"}
 
 
 class ParquetSource(RunSource):
@@ -146,3 +148,12 @@ def _class_names(schema: pa.Schema, column: str) -> list[str] | None:
         return list(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column]["names"])
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def is_result_table(path: str | os.PathLike[str]) -> bool:
+    """Tell sigmaview's own scores and embeddings, which people save beside their data, from shards of images."""
+    try:
+        names = set(pq.read_schema(path).names)
+    except (OSError, pa.ArrowException):
+        return False
+    return {"id", "uncertainty", "status"} <= names <= RESULT_COLUMNS

@@ -63,10 +63,12 @@ def find_items(sketches: np.ndarray, groups: Sequence[str] | None, seeds: np.nda
             row = leader[row]
         return row
 
-    largest = max(2, int(LARGEST_SHARE * len(leader)))  # else a chain of near misses could swallow the set
+    # Without a bound, a chain of near misses could swallow the set, and leave nothing to calibrate against.
+    most_copies = len(leader) // 2
+    most_shots = min(max(CANDIDATES, LARGEST_SHARE * len(leader)), most_copies)
     for distance, one, other in look_alike_pairs(sketches, seeds):
         trusted_apart = names[one] and names[other] and distance >= COPY_DISTANCE
-        one, other = find(one), find(other)
+        one, other, largest = find(one), find(other), most_copies if distance < COPY_DISTANCE else most_shots
         if one != other and not trusted_apart and size[one] + size[other] <= largest:
             leader[other] = one
             size[one] += size[other]

@@ -54,18 +54,41 @@ def _create(config: Config, download: bool) -> Any:
     try:
         net: Any = timm.create_model(name, pretrained=download, num_classes=0, **options)
     except Exception as error:  # the hub's and timm's errors share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-        if download:
-            raise SigmaviewError(
-                f"The weights of {name} could not be loaded ({cause}).\n"
-                "Connect to huggingface.co once, or train without them: --recipe scratch."
-            ) from None
-        raise SigmaviewError(f"{name} cannot be built at {config.side} px ({cause}). Try another --size.") from None
+        if not download:
+            raise _wrong_size(config, error) from None
+        check_accepts_size(TimmBackbone(config, download=False), config)
+        raise SigmaviewError(
+            f"The weights of {name} could not be loaded ({_cause(error)}).\n"
+            "Connect to huggingface.co once, or train without them: --recipe scratch."
+        ) from None
     has_large_stem = isinstance(net, timm.models.ResNet)
     if has_large_stem and config.side <= SMALL_IMAGE and not config.pretrained:
         net.conv1 = nn.Conv2d(3, net.bn1.num_features, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
     return net
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def _wrong_size(config: Config, error: Exception) -> SigmaviewError:
+    return SigmaviewError(f"{config.backbone} cannot take {config.side} px ({_cause(error)}). Try another --size.")
+
+
+@torch.no_grad()
+def check_accepts_size(backbone: ConvNet | TimmBackbone, config: Config) -> None:
+    was_training, device = backbone.training, next(backbone.parameters()).device
+    try:
+        for side in {config.side, view_side(backbone, config)}:
+            backbone.eval().with_maps(torch.zeros(1, 3, side, side, device=device))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise _wrong_size(config, error) from None
+    backbone.train(was_training)
+
+
+def view_side(backbone: ConvNet | TimmBackbone, config: Config) -> int:
+    return config.side if backbone.fixed_size else round(config.side * config.views.shrink)
 
 
 def build_backbone(config: Config, download: bool) -> ConvNet | TimmBackbone:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 from sigmaview.config import Config
-from sigmaview.errors import SigmaviewError
 from sigmaview.messages import note
 from sigmaview.processes import world_size
 from sigmaview.train.learner import Observed, StepInputs
@@ -50,14 +49,10 @@ class CapturedStep:
         return observed
 
 
-def accelerate(step: Step, config: Config, device: torch.device) -> Callable[[StepInputs], Observed]:
+def accelerate(step: Step, config: Config) -> Callable[[StepInputs], Observed]:
     if config.compile:
         note("Compiling the training step, which takes a minute or two.")
         # torch keeps few compiled forms of one function, and a study builds many learners in one process.
         torch.compiler.reset()
         step.compute = torch.compile(step.compute, fullgraph=world_size() == 1, dynamic=False)
-    if not config.capture:
-        return step
-    if device.type != "cuda" or world_size() > 1:
-        raise SigmaviewError("capture needs one process on a CUDA device. Add --device cuda, or set capture=false.")
-    return CapturedStep(step)
+    return CapturedStep(step) if config.capture else step

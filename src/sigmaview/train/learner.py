@@ -10,6 +10,7 @@ from sigmaview.config import Config
 from sigmaview.hardware import autocast
 from sigmaview.losses import Objective
 from sigmaview.nn import Network, Projection
+from sigmaview.nn.backbones import view_side
 from sigmaview.nn.gaussian import share_near_bounds
 from sigmaview.train.distributed import gather_batch
 from sigmaview.views import Views, geometry
@@ -41,8 +42,7 @@ class Learner(nn.Module):
         self.network = network
         self.objective = Objective(config)
         self.frozen, self.turn_weight, self.bf16 = config.frozen, config.turn_weight, bf16
-        shrink = 1 if network.backbone.fixed_size else config.views.shrink
-        self.views = Views(round(config.side * shrink), config.views)
+        self.views = Views(view_side(network.backbone, config), config.views)
 
     def forward(self, inputs: StepInputs) -> tuple[Tensor, Observed]:
         view, features = (inputs.images[:, 0], inputs.images.transpose(0, 1)) if self.frozen else self._encode(inputs)

@@ -7,16 +7,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from sigmaview.config import Config
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.hardware import uses_bf16
 from sigmaview.messages import progress
 from sigmaview.nn import Network
-from sigmaview.processes import rank
+from sigmaview.processes import rank, world_size
 from sigmaview.store import METRICS, TENSORBOARD
 from sigmaview.train.acceleration import accelerate
 from sigmaview.train.checkpoint import Position, load_checkpoint, save_checkpoint
@@ -31,6 +33,13 @@ from sigmaview.train.step import Step
 CHECKPOINT = "checkpoint.safetensors"
 MAX_BAD_IN_A_ROW = 10
 MAX_STEPS_A_LINE = 500
+
+
+def check_can_train(config: Config, device: torch.device) -> None:
+    if config.capture and (device.type != "cuda" or world_size() > 1):
+        raise SigmaviewError("capture needs one process on a CUDA device. Add --device cuda, or set capture=false.")
+    if config.tensorboard and find_spec("tensorboard") is None:
+        raise SigmaviewError("TensorBoard is missing. In the sigmaview checkout, run: pip install '.[tensorboard]'")
 
 
 class Trainer:
@@ -57,7 +66,7 @@ class Trainer:
     def run(self, deadline: float = float("inf")) -> None:
         """Train to the last step. A signal, or the monotonic `deadline`, saves the state and raises Interrupted."""
         config, feed, first = self.position.config, self.feed, self.position.step
-        advance = accelerate(self.step, config, feed.device)
+        advance = accelerate(self.step, config)
         warmup = min(round(config.warmup_epochs * feed.steps_an_epoch), feed.total_steps // 2)
         saved_at = time.monotonic()
         self.began = saved_at - self.position.seconds

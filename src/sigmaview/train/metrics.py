@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sigmaview.errors import SigmaviewError
-
 
 def effective_rank(embeddings: Tensor) -> float:
     """The exponential of the entropy of the centred embeddings' singular values: 1 on a line, 0 on a point."""
@@ -33,10 +31,8 @@ class MetricsLog:
         self.steps = 0
         self.board = None
         if tensorboard is not None:
-            try:
-                from torch.utils.tensorboard import SummaryWriter
-            except ImportError:
-                raise SigmaviewError("TensorBoard is missing. Install sigmaview with its tensorboard extra.") from None
+            from torch.utils.tensorboard import SummaryWriter
+
             self.board = SummaryWriter(str(tensorboard))
 
     def add(self, terms: dict[str, Tensor]) -> None:

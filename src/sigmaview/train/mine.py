@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sigmaview.train.guard import step_unless
 from sigmaview.train.learner import Observed
 
 HIDDEN = 1024
@@ -37,8 +38,7 @@ class InformationEstimator(nn.Module):
         self.log_partition.copy_(torch.where(sound, moved, self.log_partition))
         self.optimiser.zero_grad()
         ((log_partition - self.log_partition).exp() - joint.mean()).backward()
-        self.optimiser.found_inf = (~sound).float()  # type: ignore[attr-defined]
-        self.optimiser.step()
+        step_unless((~sound).float(), self.optimiser)
         return (joint.mean() - log_partition).detach()
 
 

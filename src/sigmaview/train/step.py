@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sigmaview.config import Config
 from sigmaview.train.distributed import synchronised
+from sigmaview.train.guard import step_unless
 from sigmaview.train.learner import Learner, Observed, StepInputs
 from sigmaview.train.muon import Muon
 
@@ -37,9 +38,7 @@ class Step:
             sound = torch.cat([values.flatten().float() for values in (loss, norm, *statistics)]).isfinite().all()
             bad = (~sound).float()
             for optimiser in self.optimisers:
-                # Fused optimisers skip their update on this flag, which GradScaler sets in the same way.
-                optimiser.found_inf = bad  # type: ignore[attr-defined]
-                optimiser.step()
+                step_unless(bad, optimiser)
             for values, old in zip(statistics, before, strict=True):
                 torch.where(sound, values, old, out=values)
             self.bad_in_a_row.add_(1).mul_(bad)
