@@ -12,7 +12,7 @@ from torch import Tensor
 from sigmaview.data import ImagePool, PixelRule, read_batches, row_batches
 from sigmaview.describer import Describer, checksums
 from sigmaview.detect import Calibration, Combined, Detector, Features
-from sigmaview.detect.folds import CrossFitted
+from sigmaview.detect.folds import FOLDS, CrossFitted
 from sigmaview.division import Division
 from sigmaview.hardware import detector_device
 from sigmaview.messages import progress
@@ -116,7 +116,8 @@ class References:
         """A combined detector gives its parts' evidence, which can be joined only once all of it is in."""
         if not isinstance(detector, Combined):
             return detector
-        small = on_all and len(self.features) < CROSS_FITTED_BELOW
+        items = len(self.features.need("identity").unique())
+        small = on_all and items >= FOLDS and len(self.features) < CROSS_FITTED_BELOW
         return CrossFitted(detector, self.features).evidence if small else detector.evidence
 
     def _to_describer(self, values: Tensor) -> Tensor:
