@@ -22,12 +22,13 @@ class BatchSummary:
     drifted: bool
 
     def sentences(self) -> list[str]:
+        beyond = ", so some of these are really different" if self.flagged > self.most_by_chance else ""
         lines = [
             f"Flagged {self.flagged:,} of {self.scored:,} images at a {100 * self.false_alarms:g}% false-alarm rate.",
-            f"Chance explains about {self.expected_by_chance:,.0f}, and up to {self.most_by_chance:,}.",
+            f"Chance explains about {self.expected_by_chance:,.0f}, and up to {self.most_by_chance:,}{beyond}.",
             "The batch as a whole has drifted: it is stranger than the normal images were."
             if self.drifted
-            else "The batch as a whole shows no drift.",
+            else "The batch as a whole shows no clear drift.",
         ]
         return lines + [f"{self.unreadable:,} could not be read: see the status column."] * bool(self.unreadable)
 

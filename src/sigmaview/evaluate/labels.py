@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+import charset_normalizer
 import numpy as np
 
 from sigmaview.data import ImageSource
@@ -55,15 +56,15 @@ def stratified_rows(labels: Sequence[str] | np.ndarray, share: float, seed: int,
 def listed_rows(source: ImageSource, listing: Path) -> np.ndarray:
     """Return the rows that a text file names, one a line, by id or by bare file name."""
     try:
-        names = {line.strip() for line in listing.read_text(encoding="utf-8-sig").splitlines()} - {""}
-    except (OSError, UnicodeError):
+        names = {line.strip() for line in str(charset_normalizer.from_path(listing).best() or "").splitlines()} - {""}
+    except OSError:
         raise SigmaviewError(f"Cannot read {listing}. Give a share, such as 0.01, or a list of file names.") from None
     rows: dict[str, list[int]] = {name: [] for name in names}
     for row, name in enumerate(source.ids):
         for known in {name, PurePosixPath(name).name} & names:
             rows[known].append(row)
     if not names:
-        raise SigmaviewError(f"{listing} is empty. List one file name a line.")
+        raise SigmaviewError(f"{listing} is empty or not text. List one file name a line.")
     if absent := {name for name in names if not rows[name]}:
         raise SigmaviewError(f"{listing} names images that are not in the training set: {_some(absent)}.")
     if unclear := {name for name in names if len(rows[name]) > 1}:
