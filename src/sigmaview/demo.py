@@ -38,8 +38,8 @@ def demo_images() -> dict[str, np.ndarray]:
     pixels = np.array([Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BICUBIC) for image in small])
     withheld = np.isin(digits.target[order], WITHHELD)
     photos = [Image.fromarray(photo).convert("L") for photo in load_sample_images().images]
-    corners = random.integers(0, 300, (EACH_FOREIGN, 2)).tolist()
-    crops = [photos[row % 2].resize((SIDE, SIDE), box=(x, y, x + 120, y + 120)) for row, (x, y) in enumerate(corners)]
+    corners = random.integers((100, 40), (350, 180), (EACH_FOREIGN, 2)).tolist()
+    crops = [photos[row % 2].resize((SIDE, SIDE), box=(x, y, x + 240, y + 240)) for row, (x, y) in enumerate(corners)]
     return {
         "training": pixels[~withheld][NEW_NORMAL:],
         "known_digits": pixels[~withheld][:NEW_NORMAL],

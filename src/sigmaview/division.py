@@ -56,7 +56,7 @@ def _hold_out_items(pool: ImagePool, config: Config) -> tuple[np.ndarray, np.nda
     fewest = 1 if config.frozen else FEWEST_HELD_OUT
     wanted = min(max(round(config.holdout * len(rows)), min(FEWEST_HELD_OUT, len(rows) // 2)), config.max_holdout)
     shuffled = np.random.default_rng(config.seed).permutation(len(rows))
-    seeds = shuffled[: MAX_SEEDS if config.frozen else max(wanted, 2000)]
+    seeds = shuffled[: MAX_SEEDS if config.frozen else wanted + 2000]
     items, held = np.full(len(pool), -1), np.zeros(len(pool), bool)
     items[rows] = find_items(pool.sketches[rows], groups and [groups[row] for row in rows.tolist()], seeds)
     held[rows] = hold_out(items[rows], shuffled, wanted, fewest)

@@ -62,6 +62,12 @@ def test_named_groups_are_kept_and_copies_join_them():
     assert len(set(items)) == 24 + 3 and items[99] == items[0] == items[3]
 
 
+def test_large_items_are_held_out_no_more_often_than_small_ones():
+    items, random = np.concatenate([np.arange(800), np.repeat(np.arange(800, 820), 10)]), np.random.default_rng(0)
+    held = np.mean([hold_out(items, random.permutation(1000), 200, 19) for _ in range(100)], axis=0)
+    assert held[800:].mean() == pytest.approx(held[:800].mean(), abs=0.04)
+
+
 def test_one_group_cannot_be_split():
     with pytest.raises(SigmaviewError, match="its own group"):
         hold_out(np.zeros(100, int), np.arange(100), 20, 19)

@@ -80,7 +80,9 @@ def hold_out(items: np.ndarray, seeds: np.ndarray, wanted: int, fewest: int) -> 
     sizes = np.bincount(items)
     chosen = np.zeros(len(sizes), bool)
     taken = 0
-    for item in dict.fromkeys(items[seeds].tolist()):
+    # Only its first row can nominate an item, or large items would be taken more often than small ones.
+    first_rows = np.unique(items, return_index=True)[1]
+    for item in items[seeds[first_rows[items[seeds]] == seeds]].tolist():
         if taken < wanted and taken + sizes[item] <= max(0.6 * len(items), wanted):
             chosen[item] = True
             taken += sizes[item]
