@@ -30,7 +30,7 @@ from sigmaview.errors import Interrupted
 from sigmaview.recipes import make_config
 
 TOY = {"backbone": "convnet", "epochs": 1, "batch_size": 16, "projector_width": 32, "posterior_width": 32}
-TOY_IMAGES = 200
+TOY_IMAGES = 100
 SAVING_SECONDS = 15
 BETAS = {
     "barlow": {"z": (1e-2, 1e-3, 1e-1), "h": (1e-3, 1e-4, 1e-2)},
@@ -39,7 +39,6 @@ BETAS = {
 
 
 def fast(run):
-    """The captured step is used once its tests have passed on a GPU."""
     return {"compile": True, "capture": True} if run.device.type == "cuda" else {}
 
 
@@ -94,7 +93,7 @@ def training_runs():
 
     variants = [(loss, space) for space in ("z", "h", "none") for loss in BETAS]
     yield from itertools.starmap(paper, variants)
-    for epochs in (10, 100):
+    for epochs in (10, 100):  # meant to take about 30 seconds and 5 minutes; each result records its time
         yield (
             f"scratch-{epochs}-epochs",
             {"recipe": "scratch", "backbone": "resnet18", "batch_size": 256, "epochs": epochs},

@@ -74,9 +74,8 @@ def loader(dataset, batch_size, device):
     """Yield batches without end, from a worker for each core."""
     endless = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=2**40)
     workers, pinned = len(os.sched_getaffinity(0)), device.type == "cuda"
-    return iter(
-        torch.utils.data.DataLoader(dataset, batch_size, sampler=endless, num_workers=workers, pin_memory=pinned)
-    )
+    options = {"num_workers": workers, "pin_memory": pinned, "multiprocessing_context": "fork"}
+    return iter(torch.utils.data.DataLoader(dataset, batch_size, sampler=endless, **options))
 
 
 def training_steps(dataset, config, device, tuned):

@@ -17,7 +17,7 @@ class _Standardise(torch.autograd.Function):
         centred = x - mean
         variance = (centred * centred).mean(dim=-2, keepdim=True)
         scale = (variance + EPSILON).rsqrt()
-        standard = centred.mul_(scale)
+        standard = centred * scale  # in place, torch 2.11 would compile this to a wrong gradient
         ctx.save_for_backward(standard, scale)
         ctx.mark_non_differentiable(mean, variance)
         return standard, mean, variance
