@@ -44,3 +44,9 @@ def test_a_checkpoint_resumes(saved):
     # The run's learning rate is so low that its weights are still the checkpoint's.
     for name, weight in model.network.named_parameters():
         torch.testing.assert_close(weight.detach(), before[f"module/{name}"], rtol=0, atol=1e-4)
+
+
+def test_a_study_folder_gives_its_report(command, tmp_path):
+    study = Path(__file__).parents[2] / "benchmarks" / "results" / "small-study"
+    assert command("study", "report", study, "-o", tmp_path)[0] == 0
+    assert "| VICReg | SigmaStd | 0.577" in (tmp_path / "report.md").read_text()
