@@ -28,7 +28,7 @@ from sigmaview.nn import Network
 from sigmaview.processes import from_each, rank, world_size
 from sigmaview.tensor_files import check_plain_file, damaged, read_tensors, record_text, write_tensors
 
-# bf16 moves a score by less than this share of the calibration scores' interquartile range.
+# As a share of the calibration scores' interquartile range, this is about four times the spread that bf16 causes.
 ROUNDING_MARGIN = 0.1
 
 

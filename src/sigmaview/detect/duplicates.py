@@ -1,36 +1,37 @@
-"""Near-duplicates: images that agree both in their embeddings and in their layout of light and dark."""
+"""Near-duplicates: images that agree both in their layout of light and dark and in their embeddings."""
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
-
-from sigmaview.detect.search import nearest_to_each
+from torch.nn.functional import cosine_similarity, normalize
 
 CANDIDATES = 8
+SKETCH_DISTANCE = 0.15  # between sketches of zero mean and unit length
 EMBEDDING_DISTANCE = 0.1
-SKETCH_DIFFERENCE = 0.15  # of the sketches' own contrast
+# A tree searches few dimensions in n log n, and a projection can only bring sketches closer.
+SEARCHED_DIMENSIONS = 12
+PIECE = 16_384
 
 
 def near_duplicates(embeddings: Tensor, sketches: np.ndarray) -> list[list[int]]:
     """Return the sets of rows that show the same picture, largest first."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
 
-    vectors, own = normalize(embeddings), torch.arange(len(embeddings))
-    distances, others = nearest_to_each(vectors, own, vectors, own, CANDIDATES)
-    one, place = (distances < EMBEDDING_DISTANCE).nonzero(as_tuple=True)
-    other = others[one, place]
-    layout = torch.from_numpy(sketches).flatten(1).float()
-    layout -= layout.mean(dim=1, keepdim=True)
-    contrast = layout.norm(dim=1) + 1
-    same = torch.cat(
-        [
-            (layout[a] - layout[b]).norm(dim=1) < SKETCH_DIFFERENCE * torch.minimum(contrast[a], contrast[b])
-            for a, b in zip(one.split(65_536), other.split(65_536), strict=True)
-        ]
-    )
-    links = coo_array((np.ones(int(same.sum())), (one[same].numpy(), other[same].numpy())), shape=(len(own),) * 2)
+    layout, count = torch.from_numpy(sketches).flatten(1).float(), len(sketches)
+    layout = normalize(layout - layout.mean(dim=1, keepdim=True))
+    points = (layout @ torch.linalg.eigh(layout.T @ layout)[1][:, -SEARCHED_DIMENSIONS:]).numpy()
+    others = KDTree(points).query(points, CANDIDATES, distance_upper_bound=SKETCH_DISTANCE, workers=-1)[1]
+    one, place = np.nonzero(others < count)
+    pairs = torch.from_numpy(np.stack([one, others[one, place]]))
+    same = [
+        ((layout[a] - layout[b]).norm(dim=1) < SKETCH_DISTANCE)
+        & (1 - cosine_similarity(embeddings[a], embeddings[b]) < EMBEDDING_DISTANCE)
+        for a, b in pairs.split(PIECE, dim=1)
+    ]
+    linked = pairs[:, torch.cat(same)].numpy()
+    links = coo_array((np.ones(linked.shape[1]), tuple(linked)), shape=(count, count))
     sets: dict[int, list[int]] = {}
     for row, number in enumerate(connected_components(links, directed=False)[1].tolist()):
         sets.setdefault(number, []).append(row)
