@@ -16,7 +16,8 @@ from sigmaview.hardware import uses_bf16
 from sigmaview.nn import Network
 from sigmaview.views import to_unit_range
 
-BATCH_PIXELS = {"cpu": 2**18 + 2**17, "other": 2**23}
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 384 * 32**2, 2**23
+LARGEST_BATCH = 512  # each image of a batch is compared with the whole bank, however small it is
 NEW_IDENTITY = -2
 NO_REFERENCES_IDENTITY = 2**30
 
@@ -47,7 +48,8 @@ class Describer(nn.Module):
 
     @property
     def batch_size(self) -> int:
-        return max(1, BATCH_PIXELS["cpu" if self.device.type == "cpu" else "other"] // self.config.side**2)
+        pixels = CPU_BATCH_PIXELS if self.device.type == "cpu" else GPU_BATCH_PIXELS
+        return min(max(1, pixels // self.config.side**2), LARGEST_BATCH)
 
     @cached_property
     def bf16(self) -> bool:
