@@ -10,7 +10,6 @@ from torchvision import transforms
 from sigmaview.nn.backbones import build_backbone
 
 HAS_LIGHTLY = find_spec("lightly") is not None
-os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks its maker's server for news
 
 
 def two_views(config):

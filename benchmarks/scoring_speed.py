@@ -1,11 +1,9 @@
-"""Scoring beside its peers, and each command's time: python benchmarks/scoring_speed.py DATA [score] [probe] [commands]
+"""Scoring beside its peers: python benchmarks/scoring_speed.py DATA [score] [probe]
 
 DATA holds flowers and cifar10. Run it on an idle machine.
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -44,9 +42,9 @@ def score(data, scratch):
     return figures
 
 
-def small_model(data, out=None):
+def small_model(data):
     source = open_images(data / "cifar10" / "train").subset(np.arange(10_000))
-    return sigmaview.fit(source, out, recipe="scratch", epochs=1)
+    return sigmaview.fit(source, recipe="scratch", epochs=1)
 
 
 def probe(data, scratch):
@@ -64,45 +62,8 @@ def probe(data, scratch):
     return figures
 
 
-def commands(data, scratch):
-    """Seconds for each feature through the command line, which includes start-up, and through Python."""
-    photos = sorted((data / "flowers").glob("*/*.jpg"))[::10]
-    (scratch / "photos.csv").write_text(
-        "path,label\n" + "".join(f"{path.resolve()},{path.parent.name}\n" for path in photos)
-    )
-    small_model(data, scratch / "small")
-    cases = {
-        "100 photos": (scratch / "photos.csv", scratch / "photos"),
-        "50,000 images of 32 px": (data / "cifar10" / "train", scratch / "small"),
-    }
-
-    def shell(*words):
-        command = [sys.executable, "-m", "sigmaview", *map(str, words)]
-        return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
-
-    images, folder = cases["100 photos"]
-    figures = {
-        "help": shell("--help"),
-        "fit, 100 photos": [shell("fit", images, "-o", folder), seconds(partial(sigmaview.fit, images))],
-        "audit, 100 photos": [
-            shell("audit", images, "-o", scratch / "a"),
-            seconds(partial(sigmaview.audit, images, scratch / "b")),
-        ],
-        "export": shell("export", folder, "-o", scratch / "model.onnx"),
-    }
-    for name, (images, folder) in cases.items():
-        model, scoring = sigmaview.load(folder), ["score", folder, images, "-o", scratch / "scores.csv"]
-        figures[f"embed, {name}"] = [
-            shell("embed", folder, images, "-o", scratch / "e.npz"),
-            seconds(partial(model.embed, images)),
-        ]
-        figures[f"score, {name}"] = [shell(*scoring), seconds(partial(model.score, images))]
-        figures[f"score with a report, {name}"] = shell(*scoring, "--report", scratch / "report.html")
-    return figures
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (score, probe, commands)}
+    parts = {part.__name__: part for part in (score, probe)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))

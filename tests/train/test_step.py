@@ -29,8 +29,10 @@ def test_the_loss_compiles_as_one_graph_and_agrees_with_eager(settings):
     results = []
     for compute in (step.learner, torch.compile(step.learner, fullgraph=True, backend="aot_eager")):
         loss, _ = compute(inputs)
-        results.append((loss, torch.autograd.grad(loss, step.weights)))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+        results.append((loss, torch.cat([each.flatten() for each in torch.autograd.grad(loss, step.weights)])))
+    (eager_loss, eager), (loss, gradient) = results
+    # Rounding can tip a ReLU, which moves single entries but not the gradient as a whole.
+    assert loss.item() == pytest.approx(eager_loss.item(), rel=1e-4) and (gradient - eager).norm() < 0.01 * eager.norm()
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
