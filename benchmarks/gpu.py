@@ -21,6 +21,7 @@ import torch
 from cifar import judge
 from measuring import RESULTS, save
 from peer_scoring import Files
+from PIL import Image
 from sklearn.datasets import load_sample_images
 from training_speed import Arrays, cifar_pool, compare_steps, our_steps, rate, write_photos
 
@@ -68,7 +69,9 @@ def speed_32(run):
 def speed_224(run):
     config = make_config("paper-imagenet", run.changes)
     with tempfile.TemporaryDirectory() as folder:
-        paths = write_photos(load_sample_images().filenames, Path(folder), (500, 375), 32 if run.toy else 2048)
+        paths = write_photos(
+            map(Image.fromarray, load_sample_images().images), Path(folder), (500, 375), 32 if run.toy else 2048
+        )
         pool, dataset = (
             build_pool(open_images(folder), PixelRule(448), "stream"),
             Files(paths, peer_training.two_views(config)),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from measuring import median_seconds, save, seconds
 from peer_scoring import NeighbourScorer
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 from training_speed import write_photos
@@ -30,7 +31,10 @@ def score(data, scratch):
     model, peer = fitted[0], NeighbourScorer()
     figures = {"fit_in_embedding_passes": fit_seconds / seconds(lambda: model.embed(references))}
     peer.fit(peer.embed(references[::2]))
-    inputs = {"small photos": (new[::3], 2), "12-megapixel JPEGs": (write_photos(new, scratch, (4000, 3000), 48), 2)}
+    inputs = {
+        "small photos": (new[::3], 2),
+        "12-megapixel JPEGs": (write_photos(map(Image.open, new), scratch, (4000, 3000), 48), 2),
+    }
     for name, (paths, rounds) in (inputs | {"one image": (new[:1], 20)}).items():
         contenders = {
             "ours": partial(model.score, paths),

@@ -17,6 +17,7 @@ from measuring import median_seconds, save, seconds
 from peer_scoring import Files
 from PIL import Image
 
+from sigmaview.allocator import keeping_freed_memory
 from sigmaview.config import with_settings
 from sigmaview.data import PixelRule, build_pool, open_images
 from sigmaview.hardware import CPU, autocast, uses_bf16
@@ -40,13 +41,13 @@ def cifar_pool(folder, count=10_000):
     return build_pool(source.subset(np.arange(min(count, len(source)))), PixelRule(32))
 
 
-def write_photos(sources, folder, size, count, grain=4):
+def write_photos(pictures, folder, size, count, grain=4):
     """Enlarge photos into JPEG files, with sensor-like grain so that they cost a real file's time to decode."""
     random = np.random.default_rng(0)
     noise = random.normal(0, grain, (size[1], size[0], 1)).astype(np.int16)
     paths = [folder / f"{number:06}.jpg" for number in range(count)]
-    for path, source in zip(paths, itertools.cycle(sources)):
-        pixels = np.asarray(Image.open(source).convert("RGB").resize(size, Image.Resampling.BICUBIC))
+    for path, picture in zip(paths, itertools.cycle(pictures)):
+        pixels = np.asarray(picture.convert("RGB").resize(size, Image.Resampling.BICUBIC))
         Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(path, quality=90)
     return paths
 
@@ -55,7 +56,8 @@ def our_steps(pool, config, device):
     learner = Learner(Network(config), config, uses_bf16(device, config.precision))
     step = Step(learner.to(device, memory_format=torch.channels_last), config, device)
     feed = Feed(pool, pool.readable, with_settings(config, {"epochs": 10_000}), device)
-    return map(accelerate(step, config), feed.steps(0, learner.network.noise_width))
+    with keeping_freed_memory():  # until these steps are dropped, so the peers run without it
+        yield from map(accelerate(step, config), feed.steps(0, learner.network.noise_width))
 
 
 def rate(steps, batch_size, device, warm_up, timed):
@@ -88,7 +90,8 @@ def backbone_seconds(config):
             total = backbone(images).float().square().sum() + backbone(images).float().square().sum()
         total.backward()
 
-    return median_seconds({"backbone": both_views}, rounds=2)["backbone"]
+    with keeping_freed_memory():
+        return median_seconds({"backbone": both_views}, rounds=2)["backbone"]
 
 
 def step(data):
@@ -122,6 +125,11 @@ def losses(data):
     return figures
 
 
+def drain(make, inputs):
+    for each in inputs:
+        make(each)
+
+
 def views(data):
     """On one core, from decoded images."""
     torch.set_num_threads(1)
@@ -135,9 +143,10 @@ def views(data):
         config, pictures = make_config(recipe), [Image.fromarray(pixels) for pixels in pool.pixels]
         ours, theirs = Views(config.side, config.views), peer_training.two_views(config)
         batches = torch.from_numpy(pool.pixels).split(256)
-        taken = median_seconds(
-            {"ours": lambda f=ours, x=batches: [*map(f, x)], "lightly": lambda f=theirs, x=pictures: [*map(f, x)]}
-        )
+        with keeping_freed_memory():  # as in training; both sides get it
+            taken = median_seconds(
+                {"ours": partial(drain, ours, batches), "lightly": partial(drain, theirs, pictures)}, rounds=9
+            )
         rates = {f"{name}_views_a_second": 2 * len(pool) / time for name, time in taken.items()}
         figures[f"{config.side} px"] = rates | {"ratio": taken["lightly"] / taken["ours"]}
     torch.set_num_threads(len(os.sched_getaffinity(0)))
@@ -148,7 +157,7 @@ def loader(data):
     """From 500 x 375 JPEG files to a batch. Ours makes its views on the training device, so both are timed."""
     config = make_config("paper-imagenet", {"batch_size": 64, "epochs": 100, "space": "none"})
     with tempfile.TemporaryDirectory() as folder:
-        paths = write_photos(sorted((data / "flowers").glob("*/*.jpg")), Path(folder), (500, 375), 512)
+        paths = write_photos(map(Image.open, sorted(data.glob("flowers/*/*.jpg"))), Path(folder), (500, 375), 512)
         pool, make_views = build_pool(open_images(folder), PixelRule(448), "stream"), Views(config.side, config.views)
         batches = {
             "ours": lambda: Feed(pool, pool.readable, config, CPU).steps(0, 0),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sigmaview.data import Images, PixelRule, build_pool, open_images
+from sigmaview.data import Images, open_images
 from sigmaview.describer import NEW_IDENTITY
 from sigmaview.detect.calibration import DEFAULT_RATE, Calibration, check_rate, images_needed
 from sigmaview.detect.duplicates import near_duplicates
@@ -20,8 +20,8 @@ from sigmaview.outputs import check_output, write_columns
 from sigmaview.report.gather import distinct_order, gather
 from sigmaview.report.page import write_report
 
-# The paper's head plays no part in an audit, so it gets the least work.
-AUDIT_SETTINGS: dict[str, Any] = {"space": "none", "epochs": 1, "bank_size": 4000, "max_holdout": 4000}
+# The paper's head plays no part in an audit, and its calibration is replaced, so both get little work.
+AUDIT_SETTINGS: dict[str, Any] = {"space": "none", "epochs": 1, "bank_size": 4000, "max_holdout": 1000}
 SCORES, DUPLICATES, REPORT = "scores.csv", "duplicates.csv", "report.html"
 
 
@@ -57,9 +57,9 @@ def audit(
         for name in (SCORES, DUPLICATES, REPORT):
             check_output(Path(out) / name, (".csv", ".html"), source.location)
     model = fit(source, recipe=recipe, device=device, **(AUDIT_SETTINGS if recipe == "adapt" else {}) | settings)
-    found = _ranked_among_themselves(model, model.describe(source, ["default"]))
+    found, sketches = model.describe_and_sketch(source, ["default"])
+    found = _ranked_among_themselves(model, found)
     scores, readable = model.verdicts(found, false_alarms, "default"), np.flatnonzero(found.readable)
-    sketches = build_pool(source, PixelRule(24, model.rule.white_level), "stream").sketches[readable]
     duplicates = [readable[rows].tolist() for rows in near_duplicates(found.features.embedding, sketches)]
     summary = [
         f"Each of {len(readable):,} images was compared with the others, leaving out its own copies and look-alikes.",

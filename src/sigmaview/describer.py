@@ -1,9 +1,9 @@
 """From pixels to everything that the detectors and the output files need, in one pass of the backbone."""
 
-import copy
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,9 @@ from torch.nn import functional
 from sigmaview.config import Config
 from sigmaview.detect import Features
 from sigmaview.detect.uncertainty import UncertaintyHead
-from sigmaview.hardware import uses_bf16
+from sigmaview.hardware import is_eager_cpu, uses_bf16
 from sigmaview.nn import Network
+from sigmaview.nn.packed import packed_copy
 from sigmaview.views import to_unit_range
 
 CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 384 * 32**2, 2**23
@@ -41,6 +42,7 @@ class Describer(nn.Module):
         self.uncertainty = UncertaintyHead()
         self.known = nn.Buffer(torch.tensor([-1]))
         self.items = nn.Buffer(torch.tensor([NEW_IDENTITY]))
+        self._copies: dict[torch.dtype, tuple[list, nn.Module]] = {}
 
     @property
     def device(self) -> torch.device:
@@ -55,11 +57,18 @@ class Describer(nn.Module):
     def bf16(self) -> bool:
         return uses_bf16(self.device, self.config.precision)
 
-    @cached_property
-    def _rounded_backbone(self) -> nn.Module:
-        # A copy in bf16 spares autocast's conversion of every weight in every call.
-        rounded = copy.deepcopy(self.network.backbone).eval()
-        return rounded.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def _backbone_in(self, dtype: torch.dtype) -> nn.Module:
+        """Return a fast copy, made again once the caller has changed the weights."""
+        backbone = self.network.backbone
+        if torch.compiler.is_exporting():
+            return backbone
+        state = [(id(each), each.is_inference() or each._version) for each in backbone.parameters()]
+        if dtype not in self._copies or self._copies[dtype][0] != state:
+            self._copies[dtype] = state, packed_copy(backbone, dtype)
+        return self._copies[dtype][1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_copies": {}}  # packed weights can be neither copied nor pickled
 
     def remember(self, known: Tensor, items: Tensor) -> None:
         """A picture that fills a third of the references is what is normal, so it may be its own neighbour."""
@@ -70,15 +79,20 @@ class Describer(nn.Module):
     def from_pixels(self, pixels: Tensor, exact: bool = False, turns: bool = True) -> Features:
         """Describe uint8 [n, size, size, 3] images."""
         pixels = pixels.to(self.device)
-        matches = checksums(pixels)[:, None] == self.known
-        identity = torch.where(matches, self.items, NEW_IDENTITY).amax(dim=1)
-        return replace(self(to_unit_range(pixels), exact, turns), identity=identity)
+        return replace(self(to_unit_range(pixels), exact, turns), identity=self._identities(checksums(pixels)))
+
+    def _identities(self, sums: Tensor) -> Tensor:
+        known, items = self.known, self.items
+        if is_eager_cpu(sums):
+            matched = torch.isin(known, sums)
+            matched[0] = True  # a maximum needs at least one
+            known, items = known[matched], items[matched]
+        return torch.where(sums[:, None] == known, items, NEW_IDENTITY).amax(dim=1)
 
     def forward(self, images: Tensor, exact: bool = False, turns: bool = False) -> Features:
         """`exact` asks for float32 on any hardware. `turns` runs the other three quarter turns too."""
-        rounded = self.bf16 and not exact
-        backbone = self._rounded_backbone if rounded else self.network.backbone
-        images = images.to(torch.bfloat16 if rounded else torch.float32, memory_format=torch.channels_last)
+        dtype = torch.bfloat16 if self.bf16 and not exact else torch.float32
+        backbone, images = self._backbone_in(dtype), images.to(dtype, memory_format=torch.channels_last)
         pooled, maps = backbone.with_maps(images)  # type: ignore[operator]
         early, middle, late = (self._patches(values) for values in maps)
         statistics = _mean_and_spread(early)

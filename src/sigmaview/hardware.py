@@ -43,6 +43,11 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def is_eager_cpu(tensor: torch.Tensor) -> bool:
+    """Only there do loops and branches on data pay. A GPU or a compiled graph must have none."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def detector_device(device: torch.device) -> torch.device:
     """Detectors use float64, which Apple's MPS lacks."""
     return CPU if device.type == "mps" else device

@@ -1,7 +1,7 @@
 """A fitted model: it embeds, describes and judges images."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from torch import nn
 
 from sigmaview import card, store
 from sigmaview.config import with_settings
-from sigmaview.data import Batch, Images, ImageSource, build_pool, open_images, read_batches, row_batches
+from sigmaview.data import Batch, Images, ImageSource, open_images, read_batches, row_batches
 from sigmaview.data.batches import OK
+from sigmaview.data.scan import sketch
 from sigmaview.data.splits import MAX_SEEDS, find_items
 from sigmaview.describer import NEW_IDENTITY, Describer
 from sigmaview.detect import Calibration, Detector, Features
@@ -98,19 +99,35 @@ class Model:
             cause = "is deterministic, so it has" if name in ("sigma_mean", "sigma_std") else "has"
             raise SigmaviewError(f"This model {cause} no detector {name!r}. Choose from {', '.join(self.detectors)}.")
 
-    def examine(self, images: Images, detectors: Sequence[str] = (), rate: float | None = None) -> Iterator[Examined]:
+    def examine(
+        self,
+        images: Images,
+        detectors: Sequence[str] = (),
+        rate: float | None = None,
+        on_read: Callable[[Batch], object] = lambda batch: None,
+    ) -> Iterator[Examined]:
         """Yield the images a batch at a time. Given a false-alarm `rate`, close verdicts are checked in float32."""
         for name in detectors:
             self.check_detector(name)
         thresholds = {name: None if rate is None else self.calibrations[name].threshold(rate) for name in detectors}
-        return self._examine(open_images(images), thresholds)
+        return self._examine(open_images(images), thresholds, on_read)
 
-    def _examine(self, source: ImageSource, thresholds: Mapping[str, float | None]) -> Iterator[Examined]:
+    def describe_and_sketch(self, images: Images, detectors: Sequence[str]) -> tuple[Examined, np.ndarray]:
+        """Also return the readable images' miniatures, from the same decoding."""
+        sketches: list[np.ndarray] = []
+        parts = self.examine(images, detectors, on_read=lambda batch: sketches.append(sketch(batch.pixels)))
+        found = Examined.join(list(parts))
+        return found, np.concatenate(sketches)[found.readable]
+
+    def _examine(
+        self, source: ImageSource, thresholds: Mapping[str, float | None], on_read: Callable[[Batch], object]
+    ) -> Iterator[Examined]:
         share, processes = self.describer.batch_size, world_size()
         own_rows = (rows[rank() * share :][:share] for rows in row_batches(len(source), share * processes))
         unreadable, first_fault = 0, ""
         with progress("Scoring" if thresholds else "Embedding", len(source)) as bar:
             for batch in read_batches(source, self.rule, own_rows):
+                on_read(batch)
                 for part in from_each(self._examine_batch(source, batch, thresholds)):
                     faults = [
                         f"{name}: {cause}" for name, cause in zip(part.ids, part.status, strict=True) if cause != OK
@@ -205,14 +222,13 @@ class Model:
         check_enough_to_calibrate(len(source), "were given")
         if source.fingerprint() == self.record.data_fingerprint:
             raise SigmaviewError("The model was fitted on these images, so they cannot calibrate it. Give new ones.")
-        found = self.describe(source, self.detector_names)
+        found, sketches = self.describe_and_sketch(source, self.detector_names)
         new = found.features.need("identity").numpy() == NEW_IDENTITY
         if not new.all():
             note(f"Left out {(~new).sum():,} image(s) that are among the model's references.")
         check_enough_to_calibrate(int(new.sum()), "are readable and new to the model")
         rows = np.flatnonzero(found.readable)[new]
-        pool = build_pool(source.subset(rows), self.rule, "stream")
-        items = find_items(pool.sketches, pool.source.groups, np.arange(min(len(rows), MAX_SEEDS)))
+        items = find_items(sketches[new], source.subset(rows).groups, np.arange(min(len(rows), MAX_SEEDS)))
         return {name: Calibration.of(scores[new], items) for name, scores in found.scores.items()}
 
 

@@ -1,5 +1,7 @@
 """The `sigmaview` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import sys
 from typing import NoReturn
 
@@ -24,6 +26,9 @@ app.add_typer(study.app, name="study")
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    # Importing torch and timm makes millions of lasting objects. Searching them for garbage takes a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         with explained_shortages():
             sys.exit(app(arguments, prog_name="sigmaview"))

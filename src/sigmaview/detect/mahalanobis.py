@@ -8,18 +8,21 @@ from torch import Tensor
 from sigmaview.detect.detector import Detector
 from sigmaview.detect.features import Features
 
+PIECE = 2048
+
 
 def whitening(centred: Tensor, shrinkage: float | None = None) -> Tensor:
     """Return W such that `centred @ W` has unit covariance, after shrinking that towards a sphere.
 
     With no `shrinkage` given it is Ledoit and Wolf's, with a floor that keeps copies and short sets finite.
     """
-    centred = centred.double()
     count, width = centred.shape
-    covariance = centred.T @ centred / count
-    sphere = covariance.diagonal().mean().clamp(min=1e-12) * torch.eye(width).to(centred)
+    covariance = centred.new_zeros(width, width, dtype=torch.float64)
+    for piece in map(Tensor.double, centred.split(PIECE)):
+        covariance.addmm_(piece.T, piece, alpha=1 / count)
+    sphere = covariance.diagonal().mean().clamp(min=1e-12) * torch.eye(width).to(covariance)
     if shrinkage is None:
-        error = (centred.square().sum(dim=1).square().mean() - covariance.square().sum()) / count
+        error = (centred.double().norm(dim=1).pow(4).mean() - covariance.square().sum()) / count
         shrinkage = float((error / (covariance - sphere).square().sum()).clamp(1e-6, 1))
     variances, directions = torch.linalg.eigh(torch.lerp(covariance, sphere, shrinkage))
     return directions * variances.rsqrt()

@@ -9,6 +9,7 @@ from sigmaview.detect.detector import Detector
 from sigmaview.detect.features import Features
 from sigmaview.detect.mahalanobis import whitening
 from sigmaview.detect.search import identities, sample_rows
+from sigmaview.products import inner_products
 
 SHRINKAGE = 0.1
 BANK_CHUNK = 4096
@@ -37,11 +38,12 @@ class PatchDistance(Detector):
         chosen = sample_rows(len(patches) * each, self.bank_size)
         sample = patches.flatten(0, 1)[chosen].float()
         self.centre = sample.mean(dim=0)
+        sample -= self.centre
         # The floor keeps rounding noise from being magnified where all patches are alike.
-        self.whiten = whitening(sample - self.centre, SHRINKAGE).float()
+        self.whiten = whitening(sample, SHRINKAGE).float()
         self.whiten /= (self.whiten.norm(dim=0) / 50).clamp(min=1)
-        self.bank = ((sample - self.centre) @ self.whiten).bfloat16()
-        self.offsets = -self.bank.float().square().sum(dim=1) / 2
+        self.bank = inner_products(sample, self.whiten.T).bfloat16()
+        self.offsets = -self.bank.float().square_().sum(dim=1) / 2
         self.owners = identities(reference.identity, patches)[chosen // each]
         return self
 
@@ -67,7 +69,7 @@ class PatchDistance(Detector):
             offsets = self.offsets[None, chunk]
             if identity is not None:
                 offsets = torch.where(identity[:, None] == self.owners[chunk], -1e6, offsets)
-            closeness = patches @ self.bank[chunk].to(patches.dtype).T
+            closeness = inner_products(patches, self.bank[chunk].to(patches.dtype))
             best.append(closeness.add_(offsets.to(patches.dtype)[:, None]).amax(dim=2))
         squared = patches.float().square().sum(dim=2) - 2 * torch.stack(best).amax(dim=0).float()
         # Below this floor, the difference of two large sums is rounding noise.

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from sigmaview.products import inner_products
+
 BANK_CHUNK = 16_384
 QUERY_CHUNK = 512
 FARTHEST = 2.0
@@ -21,7 +23,7 @@ def nearest(
     """Return the distances and rows, [n, count], of unit vectors' neighbours, passing over their own identity."""
     distances, rows = [], []
     for start in range(0, bank.shape[0], BANK_CHUNK):
-        similarity = queries @ bank[start : start + BANK_CHUNK].T
+        similarity = inner_products(queries, bank[start : start + BANK_CHUNK])
         if identity is not None:
             similarity.masked_fill_(identity[:, None] == owners[start : start + BANK_CHUNK], 1 - FARTHEST)
         best, places = similarity.topk(min(count, similarity.shape[1]), dim=1)

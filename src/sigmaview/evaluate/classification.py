@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from sigmaview.evaluate.bench import Bench
 from sigmaview.evaluate.options import KnnOptions, ProbeOptions
 from sigmaview.evaluate.probe import PIECE
+from sigmaview.products import inner_products
 
 MOST_SIMILARITIES = 2**25
 
@@ -25,7 +26,7 @@ def accuracy(scores: Iterable[Tensor], labels: Tensor) -> dict[str, float]:
 def similarities(queries: Tensor, bank: Tensor) -> Iterator[Tensor]:
     """Yield the cosine similarities of a few queries at a time."""
     bank = normalize(bank)
-    return (piece @ bank.T for piece in normalize(queries).split(max(1, MOST_SIMILARITIES // len(bank))))
+    return (inner_products(piece, bank) for piece in normalize(queries).split(max(1, MOST_SIMILARITIES // len(bank))))
 
 
 def knn_votes(queries: Tensor, bank: Tensor, labels: Tensor, classes: int, options: KnnOptions) -> Iterator[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sigmaview.allocator import keeping_freed_memory
 from sigmaview.data import ImagePool, ImageSource, PixelRule, build_pool
 from sigmaview.errors import SigmaviewError
 from sigmaview.evaluate.bench import Bench
@@ -21,6 +22,7 @@ from sigmaview.evaluate.labels import labels_of, listed_rows, stratified_rows
 from sigmaview.evaluate.options import FinetuneOptions
 from sigmaview.hardware import autocast, uses_bf16
 from sigmaview.messages import note, progress
+from sigmaview.nn.packed import packed_copy
 from sigmaview.train.schedule import warmup_then_cosine
 from sigmaview.views import apply_views, draw_parameters
 from sigmaview.views.parameters import UNIFORMS
@@ -40,14 +42,17 @@ def evaluate_finetune(bench: Bench, options: FinetuneOptions, listing: Path | No
     pool = build_pool(chosen, PixelRule(model.config.canvas or model.rule.size, model.rule.white_level))
     if (used := len(_readable_rows(chosen, pool.status, "labelled"))) < 2:
         raise SigmaviewError("Fine-tuning needs at least two labelled images. Give more with --labels.")
-    classifier = _finetuned(bench, pool, options).eval()
+    with keeping_freed_memory():
+        classifier = _finetuned(bench, pool, options).eval()
+    network, dtype = classifier[0], torch.bfloat16 if model.describer.bf16 else torch.float32
+    network.backbone = packed_copy(network.backbone, dtype)  # type: ignore[arg-type]
 
     status: list[str] = []
     logits = []
     with torch.no_grad(), progress("Testing", len(test)) as bar:
         for causes, images in pixel_batches(model, test):
             status += causes.tolist()
-            logits.append(classifier(images)[causes == "ok"])
+            logits.append(classifier(images.to(dtype))[causes == "ok"])
             bar.update(len(images))
     tested = test.subset(_readable_rows(test, status, "test"))
     return accuracy(logits, bench.labels(tested)) | {
@@ -67,7 +72,7 @@ def _readable_rows(source: ImageSource, status: Sequence[str], role: str) -> np.
     return np.flatnonzero(readable)
 
 
-def _finetuned(bench: Bench, pool: ImagePool, options: FinetuneOptions) -> nn.Module:
+def _finetuned(bench: Bench, pool: ImagePool, options: FinetuneOptions) -> nn.Sequential:
     config, device, labels = bench.model.config, bench.model.device, bench.labels(pool.source)
     network = copy.deepcopy(bench.model.network).requires_grad_()
     head = nn.Linear(network.width, len(bench.classes), device=device)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from sigmaview.evaluate.labels import stratified_rows
 from sigmaview.evaluate.options import ProbeOptions
 from sigmaview.messages import progress
+from sigmaview.products import inner_products
 
 BATCH_SIZE = 512
 FEWEST_STEPS = 16
@@ -62,15 +63,13 @@ def train_probe(embedding: Tensor, labels: Tensor, classes: int, options: ProbeO
             ):
                 batch = vectors.index_select(0, rows)
                 # The gradient of the cross-entropy by the logits is the softmax less the one-hot label.
-                error = torch.addmm(bias, weight, batch.T).view(twins, classes, -1).softmax(dim=1)
+                error = inner_products(weight, batch).add_(bias).view(twins, classes, -1).softmax(dim=1)
                 error = error.scatter_add_(1, target, minus_one).mul_(share).flatten(0, 1)
-                torch.mm(error, batch, out=weight_gradient)
+                weight_gradient.copy_(inner_products(error, batch.T))
                 torch.sum(error, dim=1, keepdim=True, out=bias_gradient)
                 step(lr)
-            guesses = [
-                torch.addmm(bias[-classes:].T, x, weight[-classes:].T).argmax(1) for x in held_vectors.split(PIECE)
-            ]
-            right = int((torch.cat(guesses) == held_labels).sum())
+            logits = (inner_products(x, weight[-classes:]) + bias[-classes:].T for x in held_vectors.split(PIECE))
+            right = int((torch.cat([piece.argmax(dim=1) for piece in logits]) == held_labels).sum())
             if right >= most_right:
                 most_right, best = right, Probe(weight[:classes], bias[:classes, 0], epoch + 1)
             bar.update()

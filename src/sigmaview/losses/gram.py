@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sigmaview.products import inner_products
+
 
 class _Gram(torch.autograd.Function):
     """x @ x.T, whose gradient takes one product where autograd would take two."""
@@ -12,11 +14,11 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return x @ x.mT
+        return inner_products(x, x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return (gradient + gradient.mT) @ ctx.saved_tensors[0]
+        return inner_products(gradient + gradient.mT, ctx.saved_tensors[0].mT)
 
 
 def squared_product_norm(a: Tensor, b: Tensor | None = None) -> Tensor:
@@ -26,4 +28,4 @@ def squared_product_norm(a: Tensor, b: Tensor | None = None) -> Tensor:
         return _Gram.apply(a if count < width else a.mT).square().sum(dim=(-2, -1))
     if count < width:
         return (_Gram.apply(a) * _Gram.apply(b)).sum(dim=(-2, -1))
-    return (a.mT @ b).square().sum(dim=(-2, -1))
+    return inner_products(a.mT, b.mT).square().sum(dim=(-2, -1))

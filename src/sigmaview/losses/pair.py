@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sigmaview.hardware import at_least_float32
+from sigmaview.hardware import at_least_float32, is_eager_cpu
+
+LARGE_DRAW = 2**15  # from this many values, a CPU does best on one draw at a time, which stays in its cache
 
 
 class Terms(NamedTuple):
@@ -24,8 +26,10 @@ class PairLoss(nn.Module):
         if a.shape != b.shape or a.ndim < 2 or a.shape[-2] < 2:
             raise ValueError(f"Expected two [N, D] or [K, N, D] tensors with N > 1, got {a.shape} and {b.shape}.")
         with torch.autocast(a.device.type, enabled=False):
-            invariance, regularisation = self.each_draw(at_least_float32(a), at_least_float32(b))
-            return Terms(invariance.mean(), regularisation.mean())
+            apart = a.ndim > 2 and is_eager_cpu(a) and a[0].numel() >= LARGE_DRAW
+            pieces = zip(a, b, strict=True) if apart else [(a, b)]
+            found = [self.each_draw(*map(at_least_float32, piece)) for piece in pieces]
+            return Terms(*(torch.stack(term).mean() for term in zip(*found, strict=True)))
 
     def each_draw(self, a: Tensor, b: Tensor) -> Terms:
         raise NotImplementedError

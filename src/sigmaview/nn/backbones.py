@@ -40,7 +40,9 @@ class TimmBackbone(nn.Module):
         return self.net.forward_head(last), [maps[stages.index(stage)] for stage in wanted]
 
     def _normalise(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        # Spread over a whole image, they vectorise in channels-last order too.
+        one = torch.ones_like(images[:1])
+        return (images - one * self.mean) / (one * self.std)
 
 
 def _create(config: Config, download: bool) -> Any:

@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 def _layer(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
@@ -36,4 +37,5 @@ class ConvNet(nn.Module):
         early = self.early((images - 0.5) * 4)
         middle = self.late[0](early)
         last = self.late[2](self.late[1](middle))
-        return last.mean(dim=(2, 3)), [early, middle, last]
+        # Unlike a mean, pooling keeps its gradient in channels-last order.
+        return functional.avg_pool2d(last, last.shape[2:]).flatten(1), [early, middle, last]

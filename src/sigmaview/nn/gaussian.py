@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sigmaview.products import Linear
+
 MIN_SIGMA, MAX_SIGMA = 0.01, 5.0
 _LOW, _SPAN = math.log(MIN_SIGMA), math.log(MAX_SIGMA / MIN_SIGMA)
 
@@ -16,7 +18,7 @@ class Gaussian(NamedTuple):
 
     def draw(self, noise: Tensor) -> Tensor:
         """Turn standard normal noise, [..., K, N, D], into K draws for each of the N images."""
-        return torch.addcmul(self.mean.unsqueeze(-3), self.sigma.unsqueeze(-3), noise)
+        return self.mean.unsqueeze(-3) + self.sigma.unsqueeze(-3) * noise
 
 
 class GaussianHead(nn.Module):
@@ -24,8 +26,8 @@ class GaussianHead(nn.Module):
 
     def __init__(self, inputs: int, width: int, first_sigma: float = 0.3) -> None:
         super().__init__()
-        self.mean = nn.Linear(inputs, width)
-        self.log_variance = nn.Linear(inputs, width)
+        self.mean = Linear(inputs, width)
+        self.log_variance = Linear(inputs, width)
         place = (math.log(first_sigma) - _LOW) / _SPAN
         nn.init.constant_(self.log_variance.bias, math.log(place / (1 - place)) * _SPAN / 2)
 

@@ -9,6 +9,7 @@ from sigmaview.hardware import at_least_float32
 from sigmaview.nn.backbones import build_backbone
 from sigmaview.nn.gaussian import Gaussian, GaussianHead
 from sigmaview.nn.projector import hidden_layers
+from sigmaview.products import Linear
 
 
 class Projection(NamedTuple):
@@ -36,7 +37,7 @@ class Network(nn.Module):
         self.projector = hidden_layers(inputs, config.projector_width, config.projector_layers - 1)
         last = config.projector_width if len(self.projector) else inputs
         if config.space != "z":
-            self.projector.append(nn.Linear(last, config.projector_width, bias=False))
+            self.projector.append(Linear(last, config.projector_width, bias=False))
         if config.space != "none":
             self.gaussian = GaussianHead(last if config.space == "z" else self.backbone.width, self.noise_width)
         self.turn_head = nn.Linear(self.backbone.width, 4) if config.turn_weight else None

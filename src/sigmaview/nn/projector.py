@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from sigmaview.hardware import at_least_float32
 from sigmaview.nn.standardise import EPSILON, standardise
+from sigmaview.products import Linear
 
 
 class DrawwiseBatchNorm(nn.Module):
@@ -35,5 +36,5 @@ class DrawwiseBatchNorm(nn.Module):
 def hidden_layers(inputs: int, width: int, count: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for index in range(count):
-        layers += [nn.Linear(width if index else inputs, width, bias=False), DrawwiseBatchNorm(width), nn.ReLU()]
+        layers += [Linear(width if index else inputs, width, bias=False), DrawwiseBatchNorm(width), nn.ReLU()]
     return nn.Sequential(*layers)

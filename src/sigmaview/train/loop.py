@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from sigmaview.allocator import keeping_freed_memory
 from sigmaview.config import Config
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.hardware import uses_bf16
@@ -71,6 +72,7 @@ class Trainer:
         saved_at = time.monotonic()
         self.began = saved_at - self.position.seconds
         with ExitStack() as stack:
+            stack.enter_context(keeping_freed_memory())
             signals = stack.enter_context(_caught_signals())
             size = feed.batch_size
             bar = stack.enter_context(progress("Training", feed.total_steps * size, done=first * size))

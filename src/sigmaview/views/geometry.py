@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sigmaview.views.sparing import may_branch
+from sigmaview.hardware import is_eager_cpu
 
 # A batch is cropped by two matrices an image. On a CPU, above this side, torch's own resizing of each is faster.
 LARGEST_BY_MATRIX = 96
@@ -25,14 +25,15 @@ def resampling_matrix(start: Tensor, length: Tensor, source: int, size: int, rev
 
 def crop(images: Tensor, box: Tensor, size: int, flip: Tensor, vertical_flip: Tensor) -> Tensor:
     """Return each box, stretched to `size`, as float32 in the images' own range."""
-    if may_branch(images) and images.shape[2] > LARGEST_BY_MATRIX:
+    if is_eager_cpu(images) and images.shape[2] > LARGEST_BY_MATRIX:
         each = zip(images, box.int().tolist(), flip.tolist(), vertical_flip.tolist(), strict=True)
         return torch.cat([_crop_one(*arguments, size) for arguments in each]).contiguous().float()
     top, left, height, width = box.unbind(dim=1)
     rows = resampling_matrix(top, height, images.shape[2], size, vertical_flip)
     columns = resampling_matrix(left, width, images.shape[3], size, flip)
-    across = images.contiguous().float().flatten(1, 2) @ columns.mT
-    return rows[:, None] @ across.unflatten(1, (images.shape[1], -1))
+    # Each product moves the axis that it resizes to the end, so channels-last pixels become planes with no copy.
+    resized = images.permute(0, 2, 3, 1).float().flatten(2).mT @ rows.mT
+    return (resized.reshape(len(images), images.shape[3], -1).mT @ columns.mT).unflatten(1, (-1, size))
 
 
 def _crop_one(image: Tensor, box: list[int], flip: bool, vertical_flip: bool, size: int) -> Tensor:

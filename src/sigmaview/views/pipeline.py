@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from sigmaview.config import ViewSettings
+from sigmaview.hardware import is_eager_cpu
 from sigmaview.views import colour, geometry
 from sigmaview.views.parameters import UNIFORMS, ViewParameters, draw_parameters
-from sigmaview.views.sparing import may_branch, only_where
+from sigmaview.views.sparing import only_where
 
 # Uncompiled, each operation is a pass over its input, so a CPU does best on pieces that stay in its cache.
-CPU_PIECE_PIXELS = 2**18
+CPU_PIECE_PIXELS = 2**17
+FEWEST_IN_A_PIECE = 5
 BLUR_RADIUS = 6  # three times the largest sigma
 
 
@@ -59,9 +61,9 @@ class Views:
 
     def _make(self, pixels: Tensor, aspect: Tensor, uniforms: Tensor, view: int) -> Tensor:
         chosen = draw_parameters(uniforms, aspect, pixels.shape[1], self.settings, view)
-        if not may_branch(pixels):
+        if not is_eager_cpu(pixels):
             return apply_views(pixels, chosen, self.size, self.settings, view)
-        piece = max(1, CPU_PIECE_PIXELS // self.size**2)
+        piece = max(FEWEST_IN_A_PIECE, CPU_PIECE_PIXELS // self.size**2)
         pieces = zip(pixels.split(piece), *(values.split(piece) for values in chosen), strict=True)
         return torch.cat(
             [apply_views(part, ViewParameters(*rest), self.size, self.settings, view) for part, *rest in pieces]

@@ -1,0 +1,30 @@
+"""Let a loop use its own freed memory again.
+
+glibc hands large blocks back to the system, which clears them page by page for the next step: a tenth of its time.
+"""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # the numbers of mallopt(3)
+KEEPING = {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0}
+# glibc cannot go back to choosing these itself, so they end where its own choice does after a large block.
+USUAL = {TRIM_THRESHOLD: 2**26, MMAP_THRESHOLD: 2**25, MMAP_MAX: 65_536}
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting in KEEPING.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in USUAL.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
