@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from sigmaview.files import replacing
-from sigmaview.hardware import CPU, describe_hardware
+from sigmaview.hardware import CPU, describe_hardware, uses_bf16
 
 RESULTS = Path(__file__).parent / "results"
 FIVE_SETS = ("textures", "tinyimagenet_crop", "tinyimagenet_resize", "places_crop", "places_resize")
@@ -48,6 +48,11 @@ def _commit():
         command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short", "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     return None
+
+
+def by_precision(name):
+    """Keep the results of a CPU without bf16 apart."""
+    return name if uses_bf16(CPU) else f"{name}-without-bf16"
 
 
 def save(name, figures, data, device=CPU, folder=RESULTS):

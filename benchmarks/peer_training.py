@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torchvision import transforms
 
+from sigmaview.hardware import uses_bf16
 from sigmaview.nn.backbones import build_backbone
 
 HAS_LIGHTLY = find_spec("lightly") is not None
@@ -83,8 +84,9 @@ def training_steps(dataset, config, device, tuned):
     model, criterion = ZProb(config).to(device, memory_format=layout), barlow_loss()
     optimiser = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
     forward = torch.compile(model) if tuned else model
+    rounded = uses_bf16(device) and (tuned or device.type == "cuda")
     for views in loader(dataset, config.batch_size, device):
-        with torch.autocast(device.type, torch.bfloat16, enabled=tuned or device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=rounded):
             posteriors = [forward(view.to(device, non_blocking=True, memory_format=layout)) for view in views]
         posteriors = [(mean, (log_variance / 2).exp()) for mean, log_variance in posteriors]
         draws = ([mean + sigma * torch.randn_like(sigma) for mean, sigma in posteriors] for _ in range(config.draws))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measuring import median_seconds, save, seconds
+from measuring import by_precision, median_seconds, save, seconds
 from peer_scoring import NeighbourScorer
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -74,4 +74,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
-            save(f"speed-{part}", parts[part](arguments.data, Path(folder)), "CIFAR-10 and flower photos")
+            save(by_precision(f"speed-{part}"), parts[part](arguments.data, Path(folder)), "CIFAR-10 and flower photos")

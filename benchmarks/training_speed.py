@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import peer_training
 import torch
-from measuring import median_seconds, save, seconds
+from measuring import by_precision, median_seconds, save, seconds
 from peer_scoring import Files
 from PIL import Image
 
@@ -174,4 +174,4 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(parts))
     arguments = parser.parse_args()
     for part in arguments.parts:
-        save(f"speed-{part}", parts[part](arguments.data), "CIFAR-10 and flower photos")
+        save(by_precision(f"speed-{part}"), parts[part](arguments.data), "CIFAR-10 and flower photos")

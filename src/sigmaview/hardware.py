@@ -32,7 +32,12 @@ def uses_bf16(device: torch.device, precision: str = "auto") -> bool:
         return precision == "bf16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and onednn_has_bf16()
+
+
+def onednn_has_bf16() -> bool:
+    """It is absent from some builds of torch, and ONEDNN_MAX_CPU_ISA can hold it back."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:

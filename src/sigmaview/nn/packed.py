@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sigmaview.hardware import onednn_has_bf16
+
 # With more, the table of every token against every other outgrows the cache.
 MOST_TOKENS_IN_ONE_TABLE = 600
 PLAIN_BLOCK = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2"}
@@ -73,7 +75,7 @@ def _is_exact(gelu: nn.Module) -> bool:
 
 def _can_pack(weight: Tensor, dtype: torch.dtype) -> bool:
     is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return weight.is_cpu and is_x86 and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.is_cpu and is_x86 and (dtype == torch.float32 or onednn_has_bf16())
 
 
 @torch.no_grad()
