@@ -26,6 +26,7 @@ from sklearn.datasets import load_sample_images
 from training_speed import Arrays, cifar_pool, compare_steps, our_steps, rate, write_photos
 
 import sigmaview
+from sigmaview.config import flatten
 from sigmaview.data import PixelRule, build_pool, open_images
 from sigmaview.errors import Interrupted
 from sigmaview.recipes import make_config
@@ -41,6 +42,10 @@ BETAS = {
 
 def fast(run):
     return {"compile": True, "capture": True} if run.device.type == "cuda" else {}
+
+
+def conditions(config):
+    return {"settings": flatten(config), "peer_uses_lightly": peer_training.HAS_LIGHTLY}
 
 
 def tests(run):
@@ -60,10 +65,7 @@ def speed_32(run):
     dataset, steps = Arrays(pool.pixels, peer_training.two_views(config)), (1, 2) if run.toy else (40, 200)
     figures = compare_steps(pool, dataset, config, run.device, {"ours_eager": {}, "ours": fast(run)}, *steps)
     h_prob = our_steps(pool, make_config("paper-cifar10", run.changes | fast(run) | {"space": "h"}), run.device)
-    return figures | {
-        "ours_h_prob": rate(h_prob, config.batch_size, run.device, *steps),
-        "peer_uses_lightly": peer_training.HAS_LIGHTLY,
-    }
+    return conditions(config) | figures | {"ours_h_prob": rate(h_prob, config.batch_size, run.device, *steps)}
 
 
 def speed_224(run):
@@ -76,7 +78,8 @@ def speed_224(run):
             build_pool(open_images(folder), PixelRule(448), "stream"),
             Files(paths, peer_training.two_views(config)),
         )
-        return compare_steps(pool, dataset, config, run.device, {"ours": fast(run)}, *((1, 1) if run.toy else (36, 64)))
+        steps = (1, 1) if run.toy else (36, 64)
+        return conditions(config) | compare_steps(pool, dataset, config, run.device, {"ours": fast(run)}, *steps)
 
 
 def trained(name, settings, run):
@@ -110,7 +113,9 @@ def training_runs():
 def work(name, measure, run):
     os.setsid()  # so that the time limit can end this task's own children too
     try:
-        save(name, measure(run), run.data_name, run.device, run.results)
+        save(
+            name, measure(run) | ({"commit": run.commit} if run.commit else {}), run.data_name, run.device, run.results
+        )
     except Interrupted as stop:
         print(stop)
 
@@ -120,6 +125,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--data-name", default="CIFAR-10", help='such as "CIFAR-10, JPEG copy"')
+    parser.add_argument("--commit", help="to record, where this copy of the code has no git history")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--results", type=Path, help="where the result files are (default: results/gpu)")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "sigmaview-gpu-runs")

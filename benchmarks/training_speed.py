@@ -164,7 +164,8 @@ def loader(data):
             "ours_with_views": lambda: (make_views(*inputs[:3]) for inputs in batches["ours"]()),
             "stock": lambda: peer_training.loader(Files(paths, peer_training.two_views(config)), 64, CPU),
         }
-        return {name: rate(start(), 64, CPU, 4, 24)["images_a_second"] for name, start in batches.items()}
+        with keeping_freed_memory():  # as in training; both sides get it
+            return {name: rate(start(), 64, CPU, 4, 24)["images_a_second"] for name, start in batches.items()}
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ from sigmaview.errors import SigmaviewError
 if TYPE_CHECKING:
     from sigmaview.auditing import audit
     from sigmaview.fitting import fit
-    from sigmaview.model import Model, load
+    from sigmaview.loading import load
+    from sigmaview.model import Model
 
 __all__ = ["Model", "SigmaviewError", "audit", "fit", "load"]
 
-_HOMES = {"Model": "model", "load": "model", "fit": "fitting", "audit": "auditing"}
+_HOMES = {"Model": "model", "load": "loading", "fit": "fitting", "audit": "auditing"}
 _PARTS = {"data", "detect", "evaluate", "losses", "nn", "views"}
 
 

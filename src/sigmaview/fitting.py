@@ -26,8 +26,9 @@ from sigmaview.detect.catalogue import build_detectors
 from sigmaview.division import FEWEST_HELD_OUT, check_count, divide
 from sigmaview.errors import SigmaviewError, explained_shortages
 from sigmaview.hardware import CPU, find_device
+from sigmaview.loading import load
 from sigmaview.messages import aside, note
-from sigmaview.model import Model, load
+from sigmaview.model import Model
 from sigmaview.nn import Network
 from sigmaview.nn.backbones import check_accepts_size, natural_size
 from sigmaview.origins import remember_origin

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from sigmaview import card, store
-from sigmaview.config import with_settings
 from sigmaview.data import Batch, Images, ImageSource, open_images, read_batches, row_batches
 from sigmaview.data.batches import OK
 from sigmaview.data.scan import sketch
@@ -19,15 +18,13 @@ from sigmaview.data.splits import MAX_SEEDS, find_items
 from sigmaview.describer import NEW_IDENTITY, Describer
 from sigmaview.detect import Calibration, Detector, Features
 from sigmaview.detect.calibration import DEFAULT_RATE, check_enough_to_calibrate
-from sigmaview.detect.catalogue import build_detectors
 from sigmaview.errors import SigmaviewError
 from sigmaview.examined import Columns, Examined
 from sigmaview.files import replacing
-from sigmaview.hardware import CPU, detector_device, find_device
+from sigmaview.hardware import detector_device
 from sigmaview.messages import note, progress
-from sigmaview.nn import Network
 from sigmaview.processes import from_each, rank, world_size
-from sigmaview.tensor_files import check_plain_file, damaged, read_tensors, record_text, write_tensors
+from sigmaview.tensor_files import check_plain_file, record_text, write_tensors
 
 # As a share of the calibration scores' interquartile range, this is about four times the spread that bf16 causes.
 ROUNDING_MARGIN = 0.1
@@ -144,7 +141,7 @@ class Model:
     def _examine_batch(self, source: ImageSource, batch: Batch, thresholds: Mapping[str, float | None]) -> Examined:
         readable = [place for place, cause in enumerate(batch.status) if cause == OK]
         # With nothing to read, one blank image gives the empty result its shapes.
-        pixels = torch.from_numpy(batch.pixels[readable] if readable else self._blank())
+        pixels = torch.from_numpy(batch.pixels[readable] if readable else self.blank())
         features = self.features(pixels, turns="default" in thresholds)
         scores = {name: self._settled(name, pixels, features, threshold) for name, threshold in thresholds.items()}
         kept = Features(features.embedding, features.identity, mean=features.mean, sigma=features.sigma)
@@ -171,7 +168,7 @@ class Model:
                 scores[close[changed]] = exact[changed]
         return scores
 
-    def _blank(self) -> np.ndarray:
+    def blank(self) -> np.ndarray:
         return np.zeros((1, self.config.side, self.config.side, 3), np.uint8)
 
     def info(self) -> dict[str, Any]:
@@ -189,7 +186,7 @@ class Model:
     def write_files(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / store.METRICS).write_text(self._metrics_text())
-        write_tensors(folder / store.WEIGHTS, _as_module(self.describer, self.detectors).state_dict())
+        write_tensors(folder / store.WEIGHTS, as_module(self.describer, self.detectors).state_dict())
         self.write_calibration(folder)
         (folder / store.RECORD).write_text(record_text(self.record), encoding="utf-8")
 
@@ -232,31 +229,5 @@ class Model:
         return {name: Calibration.of(scores[new], items) for name, scores in found.scores.items()}
 
 
-def _as_module(describer: Describer, detectors: Mapping[str, Detector]) -> nn.Module:
+def as_module(describer: Describer, detectors: Mapping[str, Detector]) -> nn.Module:
     return nn.ModuleDict({"describer": describer, "detectors": nn.ModuleDict(detectors)})
-
-
-def load(folder: str | Path, device: str | torch.device = CPU, precision: str | None = None) -> Model:
-    """Open a model folder. This runs none of its content, downloads nothing and reads nothing outside it."""
-    folder, device = Path(folder), find_device(device)
-    record = store.read_model_record(folder)
-    config = with_settings(record.config, {"precision": precision or record.config.precision})
-    tensors = read_tensors(folder / store.WEIGHTS)
-    try:
-        # Built without memory first, so that a config cannot claim more than the file holds.
-        with torch.device("meta"):
-            describer, detectors = Describer(Network(config), config), build_detectors(config)
-        store.restore(_as_module(describer, detectors), tensors)
-        if any(values.is_meta for values in describer.buffers()):  # some backbones compute buffers that are not saved
-            describer = Describer(Network(config), config)
-            store.restore(_as_module(describer, detectors), tensors)
-        for detector in detectors.values():
-            detector.to(detector_device(device))
-        calibrations = store.read_calibrations(folder / store.CALIBRATION, list(detectors))
-        model = Model(record, describer.to(device), detectors, calibrations, folder)
-        features = model.features(torch.from_numpy(model._blank()))
-        if not all(detector.score(features).isfinite().all() for detector in detectors.values()):
-            raise ValueError("its scores are not finite")
-    except (RuntimeError, ValueError, AttributeError, IndexError, TypeError, AssertionError) as error:
-        raise damaged(folder, f"{store.WEIGHTS} does not match {store.RECORD}: {error}") from None
-    return model

@@ -28,7 +28,7 @@ def score(
     """Give each image a score, a p-value, a verdict and an uncertainty."""
     from sigmaview.data import open_images
     from sigmaview.examined import Examined
-    from sigmaview.model import load
+    from sigmaview.loading import load
     from sigmaview.outputs import check_output
     from sigmaview.processes import process_group, rank
     from sigmaview.scoring import score_to_file
@@ -61,7 +61,7 @@ def embed(
     as_json: Json = False,
 ) -> None:
     """Write each image's embedding, uncertainty and, where the model has one, posterior."""
-    from sigmaview.model import load
+    from sigmaview.loading import load
     from sigmaview.outputs import check_output
     from sigmaview.processes import process_group
     from sigmaview.scoring import embed_to_file
@@ -75,7 +75,7 @@ def embed(
 
 def calibrate(folder: ModelArgument, images: ImagesArgument, device: Device = "cpu", as_json: Json = False) -> None:
     """Set a new threshold from images known to be normal."""
-    from sigmaview.model import load
+    from sigmaview.loading import load
 
     model = load(folder, device)
     model.calibrate(images)
@@ -90,7 +90,7 @@ def export(
 ) -> None:
     """Write one ONNX file that gives embedding, uncertainty, score and p-value."""
     from sigmaview.export import export_onnx
-    from sigmaview.model import load
+    from sigmaview.loading import load
     from sigmaview.outputs import check_output
 
     model = load(folder)
@@ -102,7 +102,7 @@ def export(
 
 def info(folder: ModelArgument, as_json: Json = False) -> None:
     """Describe a model."""
-    from sigmaview.model import load
+    from sigmaview.loading import load
 
     model = load(folder)
     show(model.info(), as_json, model.summary())
