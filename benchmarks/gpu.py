@@ -113,9 +113,8 @@ def training_runs():
 def work(name, measure, run):
     os.setsid()  # so that the time limit can end this task's own children too
     try:
-        save(
-            name, measure(run) | ({"commit": run.commit} if run.commit else {}), run.data_name, run.device, run.results
-        )
+        given = {"commit": run.commit} if run.commit else {}
+        save(name, given | measure(run), run.data_name, run.device, run.results)
     except Interrupted as stop:
         print(stop)
 

@@ -49,7 +49,6 @@ def write_columns(parts: Iterable[Columns], path: Path) -> None:
 
 def as_table(columns: Columns) -> pa.Table:
     """Return a pyarrow table in which unreadable rows have nulls."""
-
     unread = columns["status"] != "ok"
 
     def converted(values: np.ndarray) -> pa.Array:
@@ -63,10 +62,14 @@ def as_table(columns: Columns) -> pa.Table:
     return pa.table({name: converted(values) for name, values in columns.items()})
 
 
+def spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+
+
 def _cell(value: object, readable: bool) -> str:
     if isinstance(value, str):
-        # A spreadsheet would run such a name as a formula.
-        return f"'{value}" if value.startswith(FORMULA_STARTS) else value
+        return spreadsheet_text(value)
     return str(value).lower() if readable else ""
 
 
@@ -81,7 +84,6 @@ def _write_csv(parts: Iterable[Columns], path: Path) -> None:
 
 
 def _write_parquet(parts: Iterable[Columns], path: Path) -> None:
-
     tables = map(as_table, parts)
     waiting = [next(tables)]
     with pq.ParquetWriter(path, waiting[0].schema, use_dictionary=["status"]) as writer:

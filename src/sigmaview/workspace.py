@@ -63,6 +63,10 @@ class Workspace:
         shutil.rmtree(self.folder / store.TENSORBOARD, ignore_errors=True)
 
 
+def partial_folder(target: Path) -> Path:
+    return target.with_name(f"{target.name}.partial")
+
+
 @contextmanager
 def open_workspace(out: str | Path | None, resume: bool, overwrite: bool) -> Iterator[Workspace]:
     """Claim `out`, and refuse it before any long work if something there would be lost."""
@@ -74,7 +78,7 @@ def open_workspace(out: str | Path | None, resume: bool, overwrite: bool) -> Ite
             if out is None:
                 return Workspace(Path(held.enter_context(tempfile.TemporaryDirectory())), None, False, False)
             target = held.enter_context(store.claimed(Path(out)))
-            folder = target.with_name(f"{target.name}.partial")
+            folder = partial_folder(target)
             store.check_target(target, overwrite or resume)
             if (folder / CHECKPOINT).exists() and not (resume or overwrite):
                 raise SigmaviewError(

@@ -142,3 +142,15 @@ def test_the_demo_measures_what_it_prints(command, tmp_path, monkeypatch):
     for kind, share in json.loads(output)["flagged"].items():
         assert share == np.mean([row["foreign"] == "true" for row in rows if row["id"].startswith(kind)])
     assert status == 0 and (tmp_path / "report.html").exists() and (tmp_path / "model" / "model.json").exists()
+
+
+def test_a_report_shows_no_picture_that_has_replaced_a_reference(command, frozen, digit_folder, batch, tmp_path):
+    def pictures(references):
+        options = "-o", tmp_path / "s.csv", "--report", tmp_path / "r.html", "--references", references
+        noted = "have changed" in command("score", frozen.folder, batch, *options)[2]
+        return (tmp_path / "r.html").read_text().count("data:image"), noted
+
+    own, _ = pictures(digit_folder)
+    assert pictures(shutil.copytree(digit_folder, tmp_path / "copy", copy_function=shutil.copyfile)) == (own, False)
+    fewer, noted = pictures(write_folder(tmp_path / "copy", np.full((200, 8, 8, 3), (255, 0, 0), np.uint8)))
+    assert noted and fewer == pictures(digit_folder / "0000.png")[0] < own

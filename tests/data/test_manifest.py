@@ -85,3 +85,19 @@ def test_changed_input_gives_a_result_or_our_error(tmp_path, put, read):
             pass
         assert time.process_time() - start < 2
     assert 50 < results < 240
+
+
+@pytest.mark.parametrize(
+    ("content", "ids", "labels"),
+    [
+        ("filename,label\na.png,road\nb.png,path\n", ["a.png", "b.png"], ["road", "path"]),
+        ("Path,D:\\photos\nfilename,label\na.png,cat\n", ["a.png"], ["cat"]),
+        ("path\nSmith, John.png\n", ["Smith, John.png"], None),
+        ("label,path\ntotal,a.png\nTotal,1\n", ["a.png"], ["total"]),
+        ("label,path\ncat,a.png\nTotal:,\n", ["a.png"], ["cat"]),
+        ("path,label\n12,cat\nTotal:,1\n", ["12"], ["cat"]),
+    ],
+)
+def test_headers_totals_and_data_are_told_apart(tmp_path, put, content, ids, labels):
+    source = open_images(put(tmp_path / "list.csv", content.encode()))
+    assert (source.ids, source.labels) == (ids, labels)

@@ -152,3 +152,11 @@ def test_rows_passed_over_are_held_within_a_bound(tmp_path, stack, parquet, monk
     reader = runs._RunReader(open_images(parquet(tmp_path / "x.parquet", stack, 40)))
     reader.fetch(np.array([39]))
     assert 0 < sum(map(len, reader.held.values())) <= 5000
+
+
+def test_the_caches_of_subsets_go_when_the_folder_changes(folder, cache, stack, put):
+    for rows in ([0, 1], [1, 2]):
+        assert np.array_equal(next(on_disk(open_images(folder).subset(rows)).batches([[0, 1]])), stack[rows])
+    put(folder / "new.png", stack[0])
+    on_disk(open_images(folder).subset([4, 5]))
+    assert len(list(cache.rglob("*.pixels"))) == 1

@@ -220,3 +220,24 @@ def test_real_parquet(real_data):
 def test_heavy_libraries_are_not_imported():
     check = "import sys, sigmaview.data; assert not {'torch', 'pyarrow', 'tifffile'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_pickled_groups_are_refused_and_pickled_labels_noted(tmp_path, stack, capsys):
+    names = np.array(["a", "b"] * 20, object)
+    np.savez(tmp_path / "labelled.npz", images=stack, labels=names)
+    assert open_images(tmp_path / "labelled.npz").labels is None and "astype(str)" in capsys.readouterr().err
+    np.savez(tmp_path / "grouped.npz", images=stack, groups=names)
+    with pytest.raises(SigmaviewError, match=r"'groups'.*astype\(str\)"):
+        open_images(tmp_path / "grouped.npz")
+
+
+@pytest.mark.parametrize(("name", "mode"), [("x.tar", "w"), ("x.tar.gz", "w:gz")])
+def test_links_in_a_shard_keep_their_rows(tmp_path, stack, put, read, name, mode):
+    os.link(put(tmp_path / "in/a.png", stack[0]), tmp_path / "in/b.png")
+    (tmp_path / "in/c.png").symlink_to("a.png")
+    put(tmp_path / "in/d.png", stack[1])
+    with tarfile.open(tmp_path / name, mode) as archive:
+        archive.add(tmp_path / "in", "in")
+    batch = read(tmp_path / name)
+    assert [cause[:6] for cause in batch.status] == ["ok", "a link", "a link", "ok"]
+    assert np.array_equal(batch.pixels[[0, 3]], stack[:2])

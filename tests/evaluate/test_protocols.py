@@ -12,6 +12,7 @@ from sigmaview import SigmaviewError, evaluate
 from sigmaview.cli.evaluate import app
 from sigmaview.data import open_images
 from sigmaview.evaluate.labels import stratified_rows
+from sigmaview.evaluate.reliability import find_column
 
 LABEL_FREE = {"default", "mahalanobis", "knn", "sigma_mean", "sigma_std"}
 
@@ -141,3 +142,16 @@ def test_a_deterministic_model_has_uncertainty_but_no_sigma(deterministic_model,
     result = evaluate.uncertainty(deterministic_model, train, held)
     assert list(result["measures"]) == ["uncertainty"]
     json.dumps(result, allow_nan=False)
+
+
+def test_one_class_leaves_the_label_free_detectors_and_a_folder_keeps_its_name(tinted_model, train, held, tmp_path):
+    shutil.copytree(train / "red", tmp_path / "one/good")
+    result = evaluate.ood(tinted_model, held, shutil.copytree(held, tmp_path / "lot.1"), train=tmp_path / "one")
+    assert set(result["detectors"]) == LABEL_FREE and list(result["images"]["foreign"]) == ["lot.1"]
+
+
+def test_a_usual_column_that_cannot_be_read_is_named(tmp_path, capsys):
+    (tmp_path / "test.csv").write_text("path,human_entropy,other\na.png,NA,1\n")
+    assert find_column(open_images(tmp_path / "test.csv"), None) is None and "'NA'" in capsys.readouterr().err
+    (tmp_path / "test.csv").write_text("path,other\na.png,1\n")
+    assert find_column(open_images(tmp_path / "test.csv"), None) is None and not capsys.readouterr().err

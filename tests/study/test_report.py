@@ -1,11 +1,14 @@
 """Result files of format 1, written out by hand: every later release has to open them."""
 
+import csv
+import io
 import json
 
 import pytest
 
 from sigmaview import SigmaviewError
 from sigmaview.study.reporting import write_report
+from sigmaview.study.table import Entry, Table
 
 DATA = {"name": "<cats>", "images": 1000, "digest": "0123456789abcdef"}
 
@@ -62,3 +65,29 @@ def test_a_file_that_cannot_be_understood_is_named(tmp_path, text, cause):
 def test_a_folder_without_a_study_is_refused(tmp_path):
     with pytest.raises(SigmaviewError, match="holds no study"):
         write_report([tmp_path])
+
+
+def test_a_report_removes_and_replaces_only_its_own_files(tmp_path):
+    write_result(tmp_path, 0.5)
+    out = tmp_path / "paper"
+    mine = [out / name for name in ("figures/figure-1.png", "tables/cells_counted.csv", "tables/table-1.csv")]
+    for path in [*mine, out / "report.md"]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    with pytest.raises(SigmaviewError, match=r"report\.md.*would be lost"):
+        write_report([tmp_path], out)
+    (out / "report.md").rename(out / "draft.md")
+    assert "tables/table-6.csv" in write_report([tmp_path], out)["files"]
+    (result,) = (tmp_path / "results").iterdir()
+    result.with_name("other.json").write_text(json.dumps(json.loads(result.read_text()) | {"key": "b", "setup": "b"}))
+    write_report([tmp_path], out)
+    assert not (out / "tables/table-6.csv").exists() and [path.read_text() for path in mine] == ["mine"] * 3
+
+
+@pytest.mark.parametrize("name", ["=1+1", "<img src=x>", "![a](b)", "a|b\nc", "caf\udce9"])
+def test_names_stay_text_in_tables(name):
+    table = Table("t", name, name, ["Set"], [name], [([name], [Entry({0: 0.5})])])
+    text = table.markdown().encode().decode()
+    assert "<" not in text and "](" not in text and [line.count("|") for line in text.splitlines()[4:]] == [3] * 3
+    (row,) = csv.DictReader(io.StringIO(table.csv().encode().decode()))
+    assert not row["Set"].startswith("=") and not row["column"].startswith("=")

@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from sigmaview import SigmaviewError
@@ -160,3 +161,27 @@ def test_mistakes_are_refused_before_any_training(study, tmp_path, arguments, ca
     with pytest.raises(SigmaviewError, match=cause):
         study(*arguments)
     assert not (tmp_path / "out").exists()
+
+
+def test_deep_pixels_and_groups_tell_data_apart_and_slashes_do_not(tmp_path):
+    def digest(text):
+        (tmp_path / "list.csv").write_text(text)
+        return Roles([("train", str(tmp_path / "list.csv"))], {}, {"train"}, set()).facts["train"]["digest"]
+
+    for level, folder in enumerate("ab", 1):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(np.full((8, 8), 2000 * level, np.uint16) - np.eye(8, dtype=np.uint16) * 900).save(
+            tmp_path / folder / "x.png"
+        )
+    assert digest("path\na/x.png") == digest("path\na\\x.png")
+    assert len({digest(text) for text in ("path\na/x.png", "path\nb/x.png", "path,group\na/x.png,1")}) == 3
+
+
+def test_a_study_goes_on_with_a_copy_of_its_images(study, roles, tmp_path, monkeypatch):
+    fit, without_foreign = running.fit, {"train": roles["train"], "test": roles["test"]}
+    study("--set", "epochs=3", "--shard", "1/2", given=without_foreign)
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "fit", lambda *arguments, **options: fit(*arguments, **options | {"deadline": 0}))
+        assert study("--set", "epochs=3", given=without_foreign)["left"] == 1
+    copy = shutil.copytree(roles["train"], tmp_path / "train", copy_function=shutil.copyfile)
+    assert study("--set", "epochs=3", given=roles | {"train": copy})["done_now"] == 2

@@ -18,6 +18,9 @@ from sigmaview.data.memory import ListSource, stack_shape
 from sigmaview.data.runs import RunSource
 from sigmaview.data.source import Fetch, ImageSource, as_text, digest, stamp
 from sigmaview.errors import SigmaviewError
+from sigmaview.messages import note
+
+_GROUPS = ("groups", "group")
 
 
 class _Header(NamedTuple):
@@ -108,15 +111,26 @@ def _open_npz(path: Path, member: str | None) -> ImageSource:
         def texts(*names: str) -> list[str] | None:
             for name in names:
                 header = headers.get(name)
-                if header and header.shape in ((len(source),), (len(source), 1)) and not header.dtype.hasobject:
+                if header and header.shape in ((len(source),), (len(source), 1)):
+                    if header.dtype.hasobject:
+                        _refuse_pickled(path, name)
+                        continue
                     with archive.open(f"{name}.npy") as stream:
                         cells = npy.read_array(stream).ravel().tolist()
                     return [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells]
             return None
 
         twin = member.replace("images", "labels") if "images" in member else member.replace("x", "y").replace("X", "y")
-        source.labels, source.groups = texts(twin, "labels", "label", "y"), texts("groups", "group")
+        source.labels, source.groups = texts(*dict.fromkeys([twin, "labels", "label", "y"])), texts(*_GROUPS)
     return source
+
+
+def _refuse_pickled(path: Path, name: str) -> None:
+    """Much can be done without labels. Without their groups, the false-alarm rate would be wrong."""
+    problem = f"'{name}' in {path} is a pickle, which is never opened. Save it with .astype(str)."
+    if name in _GROUPS:
+        raise SigmaviewError(problem)
+    note(problem)
 
 
 def _image_member(path: Path, headers: dict[str, _Header], asked: str | None) -> str:

@@ -37,8 +37,8 @@ def cached_pixels(source: ImageSource, rule: PixelRule) -> tuple[BinaryIO, Scan]
         return file, _write(file, source, rule)
     folder = top / digest([source.cache_name])
     folder.mkdir(mode=0o700, exist_ok=True)
-    fingerprint = source.fingerprint()
-    path = folder / f"{fingerprint}-{digest([f'{FORMAT} {PIL.__version__} {rule}'])}.pixels"
+    fingerprint, part = source.cache_key()
+    path = folder / f"{fingerprint}-{digest([f'{FORMAT} {PIL.__version__} {rule}{part}'])}.pixels"
     with FileLock(folder / "lock", mode=0o600):
         scan = _read_scan(path, source, rule)
         if scan is None or _some_now_readable(scan, source, rule):

@@ -58,14 +58,14 @@ def read_columns(path: Path) -> dict[str, list[str]]:
         if header.count(name) > 1:
             raise SigmaviewError(f"{path}, line {header_line}: two columns are called '{name}'. Rename one.")
     places = {name: header.index(name) for name in columns}
-    for line, cells in _rows(lines, delimiter, header_line, path):
+    for line, cells in _rows(lines, delimiter, header_line, path, trim=len(header) > 1):
         if len(header) == 1:  # with one column, a delimiter can only be part of a name
             cells = [delimiter.join(cells).rstrip(delimiter)]
         cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
         name = cells[places["path"]]
         if (
             not any(cells)
-            or name.casefold() in _FOOTERS
+            or _is_footer(cells[0], name)
             or (name.casefold() in _PATH_HEADERS and _header(cells) == header)
         ):
             continue
@@ -79,6 +79,12 @@ def read_columns(path: Path) -> dict[str, list[str]]:
             columns[column].append(cells[place])
         check_count(len(columns["path"]), path)
     return columns
+
+
+def _is_footer(first: str, path: str) -> bool:
+    """A spreadsheet's total stands in the first column, with a count or nothing under the paths."""
+    word = path if re.search(r"[^\d.,\s]", path) else first
+    return word.rstrip(": ").casefold() in _FOOTERS
 
 
 def _read_text(path: Path) -> str:
@@ -106,13 +112,13 @@ def _header(cells: list[str]) -> list[str]:
 
 def _find_header(lines: io.StringIO, path: Path) -> tuple[int, str, list[str]]:
     """The delimiter is the one that sets `path` apart, which needs no guessing. `lines` is left below the header."""
-    best: tuple[tuple[bool, int], int, int, str, list[str]] | None = None
+    best: tuple[tuple[int, bool], int, int, str, list[str]] | None = None
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
             header = _header(cells)
-            # A title such as "File: photos" may look like a header. One that says `path`, or more, outranks it.
-            rank = "path" in map(_key, cells), len({"label", "group"} & set(header))
+            # A title such as "File: photos" may look like a header. One with more columns of ours outranks it.
+            rank = len({"label", "group"} & set(header)), "path" in map(_key, cells)
             if "path" in header and (best is None or rank > best[0]):
                 best = rank, number, lines.tell(), delimiter, header
     if best is None:
@@ -121,8 +127,10 @@ def _find_header(lines: io.StringIO, path: Path) -> tuple[int, str, list[str]]:
     return best[1], best[3], best[4]
 
 
-def _rows(lines: io.StringIO, delimiter: str, header_line: int, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _rows(
+    lines: io.StringIO, delimiter: str, header_line: int, path: Path, trim: bool
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=trim, strict=True)
     line = header_line + 1
     try:
         for cells in reader:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sigmaview.data.folder import folder_labels, is_hidden
 from sigmaview.data.formats import IMAGE_SUFFIXES
-from sigmaview.data.items import FilePart, Item
+from sigmaview.data.items import FilePart, Item, Unreadable
 from sigmaview.data.limits import check_count
 from sigmaview.data.runs import RunSource
 from sigmaview.data.source import Fetch, as_text, digest, stamp
@@ -19,6 +19,7 @@ from sigmaview.errors import SigmaviewError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_BYTES = 1024
+_LINK = "a link inside the archive: pack it with tar --dereference --hard-dereference"
 
 
 class TarSource(RunSource):
@@ -55,10 +56,10 @@ class TarSource(RunSource):
             for name, member in _members(archive):
                 if _is_image(name):
                     images.append(name)
-                    self.offsets.append(member.offset_data)
+                    self.offsets.append(member.offset_data if member.isfile() else -1)
                     self.lengths.append(member.size)
                     check_count(len(self.offsets), path)
-                elif name.endswith(".cls"):
+                elif name.endswith(".cls") and member.isfile():
                     classes[name.removesuffix(".cls")] = (
                         _content(archive, member, _LABEL_BYTES).decode(errors="replace").strip()
                     )
@@ -71,7 +72,9 @@ class TarSource(RunSource):
 
     def read_run(self, run: int) -> Iterator[Item]:
         with tarfile.open(self.paths[run]) as archive:
-            yield from (_content(archive, member) for name, member in _members(archive) if _is_image(name))
+            for name, member in _members(archive):
+                if _is_image(name):
+                    yield _content(archive, member) if member.isfile() else Unreadable(_LINK)
 
     def fetcher(self) -> Fetch:
         return self._parts if self.random_access else super().fetcher()
@@ -80,6 +83,8 @@ class TarSource(RunSource):
         shards = np.searchsorted(self.run_starts, rows, side="right") - 1
         return [
             FilePart(str(self.paths[shard]), self.offsets[row], self.lengths[row])
+            if self.offsets[row] >= 0
+            else Unreadable(_LINK)
             for shard, row in zip(shards.tolist(), rows.tolist(), strict=True)
         ]
 
@@ -87,7 +92,7 @@ class TarSource(RunSource):
 def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
     while member := archive.next():
         vars(archive)["members"].clear()  # tarfile would keep a record of every member
-        if member.isfile():
+        if member.isfile() or member.islnk() or member.issym():
             yield as_text(member.name).removeprefix("./"), member
 
 

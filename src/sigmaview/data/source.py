@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -13,6 +14,10 @@ from sigmaview.data.items import Item
 from sigmaview.errors import SigmaviewError
 
 Fetch: TypeAlias = Callable[[np.ndarray], list[Item]]
+
+
+class NoSuchColumn(SigmaviewError):
+    """The images have no column of that name."""
 
 
 class ImageSource(ABC):
@@ -40,12 +45,16 @@ class ImageSource(ABC):
 
     @property
     def cache_name(self) -> str | None:
-        """What a later run knows these rows by, or None if they end with this process."""
+        """What a later run knows these images by, or None if they end with this process."""
         return self.location
+
+    def cache_key(self) -> tuple[str, str]:
+        """Return the state of all that `cache_name` names, and which part of it these rows are."""
+        return self.fingerprint(), ""
 
     def column(self, name: str) -> np.ndarray:
         """Return a numeric column as float64, with NaN for blank cells."""
-        raise SigmaviewError(
+        raise NoSuchColumn(
             f"{self.location or 'The input'} has no column '{name}'. Give Parquet or a CSV manifest that has it."
         )
 
@@ -88,7 +97,11 @@ class Subset(ImageSource):
 
     @property
     def cache_name(self) -> str | None:
-        return self.whole.cache_name and digest([self.whole.cache_name, self.rows.tobytes()])
+        return self.whole.cache_name
+
+    def cache_key(self) -> tuple[str, str]:
+        state, part = self.whole.cache_key()
+        return state, digest([part, self.rows.tobytes()])
 
     def column(self, name: str) -> np.ndarray:
         return self.whole.column(name)[self.rows]
@@ -117,6 +130,11 @@ def spread(rows: np.ndarray, count: int) -> np.ndarray:
 def as_text(name: str) -> str:
     """Escape the bytes of a file name that are not UTF-8."""
     return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def file_name(name: str) -> str:
+    """Drop an id's folders, with either slash. The backslash of an escaped byte stays."""
+    return re.split(r"/|\\(?!x[89a-f][0-9a-f])", name)[-1]
 
 
 def digest(parts: Iterable[str | bytes]) -> str:

@@ -1,7 +1,7 @@
 """How well each detector tells foreign sets from the test set: the paper's section 5.4."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 
 from sigmaview.data import ImageSource
 from sigmaview.data.named import DATA_SETS
+from sigmaview.data.source import as_text
 from sigmaview.detect.features import Features
 from sigmaview.detect.mahalanobis import ClassMahalanobis
 from sigmaview.errors import SigmaviewError
 from sigmaview.evaluate.bench import Bench
 from sigmaview.evaluate.embedded import Embedded, embed, pixel_batches
-from sigmaview.evaluate.labels import classes_of
+from sigmaview.evaluate.labels import classes_of, has_classes
 from sigmaview.evaluate.metrics import auroc, fpr95
 from sigmaview.evaluate.options import OodOptions, ProbeOptions
 from sigmaview.evaluate.softmax import entropy, max_softmax, odin
@@ -30,7 +31,10 @@ def set_name(source: ImageSource) -> str:
     """A published set's name, a folder's name or a file's stem: never a path."""
     location = source.location or "images"
     name = location.partition(":")[0]
-    return name if name in DATA_SETS and "@" in location else PurePath(location).stem or "images"
+    if name in DATA_SETS and "@" in location:
+        return name
+    path = Path(location)
+    return as_text(path.name if path.is_dir() else path.stem) or "images"
 
 
 def named_sets(sources: Iterable[ImageSource], taken: Iterable[str] = ()) -> dict[str, ImageSource]:
@@ -70,9 +74,9 @@ def evaluate_ood(
 
 def _chosen(bench: Bench, wanted: Sequence[str]) -> list[str]:
     own = list(bench.model.detector_names)
-    labelled = bench.given_train is not None and bench.given_train.labels is not None
+    labelled = has_classes(bench.given_train)
     if not wanted and bench.given_train is not None and not labelled:
-        note(f"The training images have no labels, so these are left out: {', '.join(LABEL_DETECTORS)}.")
+        note(f"The training images have no labels, or only one, so these are left out: {', '.join(LABEL_DETECTORS)}.")
     names = list(dict.fromkeys(wanted)) or own + list(LABEL_DETECTORS) * labelled
     check_detectors(names, own)
     if set(names) & set(LABEL_DETECTORS):

@@ -1,12 +1,13 @@
 """Class labels: check them, number them, and take a share of each class."""
 
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import charset_normalizer
 import numpy as np
 
 from sigmaview.data import ImageSource
+from sigmaview.data.source import file_name
 from sigmaview.errors import SigmaviewError
 from sigmaview.messages import note
 
@@ -18,6 +19,11 @@ def labels_of(source: ImageSource, role: str) -> Sequence[str]:
     if blank := [name for name, label in zip(source.ids, source.labels, strict=True) if not label]:
         raise SigmaviewError(f"{len(blank):,} {role} images have no label, such as {blank[0]}. {remedy}")
     return source.labels
+
+
+def has_classes(source: ImageSource | None) -> bool:
+    """A single label, as of a folder called good, tells no classes apart."""
+    return source is not None and len(set(source.labels or ())) > 1
 
 
 def classes_of(train: ImageSource, test: ImageSource | None = None) -> list[str]:
@@ -61,7 +67,7 @@ def listed_rows(source: ImageSource, listing: Path) -> np.ndarray:
         raise SigmaviewError(f"Cannot read {listing}. Give a share, such as 0.01, or a list of file names.") from None
     rows: dict[str, list[int]] = {name: [] for name in names}
     for row, name in enumerate(source.ids):
-        for known in {name, PurePosixPath(name).name} & names:
+        for known in {name, file_name(name)} & names:
             rows[known].append(row)
     if not names:
         raise SigmaviewError(f"{listing} is empty or not text. List one file name a line.")

@@ -1,7 +1,6 @@
 """Whether a model's uncertainty means anything: the paper's Appendix B, and three further checks."""
 
 from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor
 
 from sigmaview.data import ImageSource
+from sigmaview.data.source import NoSuchColumn
 from sigmaview.errors import SigmaviewError
 from sigmaview.evaluate.bench import Bench
 from sigmaview.evaluate.classification import similarities
 from sigmaview.evaluate.embedded import doubts, pixel_batches
 from sigmaview.evaluate.metrics import auroc
 from sigmaview.evaluate.options import ProbeOptions, UncertaintyOptions
-from sigmaview.messages import progress
+from sigmaview.messages import note, progress
 from sigmaview.model import Model
 from sigmaview.views.degrade import DEGRADATIONS
 
@@ -55,9 +55,12 @@ def find_column(test: ImageSource, wanted: str | None) -> str | None:
     if wanted:
         test.column(wanted)
         return wanted
-    with suppress(SigmaviewError):
+    try:
         return find_column(test, USUAL_COLUMN)
-    return None
+    except SigmaviewError as error:
+        if not isinstance(error, NoSuchColumn):
+            note(f"The rank correlation is left out. {error}")
+        return None
 
 
 def neighbour_differs(embedding: Tensor, labels: Tensor) -> np.ndarray:

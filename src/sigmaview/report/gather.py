@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
 from PIL import Image
 
-from sigmaview.data import Images, ImageSource, PixelRule, open_images, read_batches, row_batches
+from sigmaview.data import Images, ImageSource, PixelRule, read_batches, row_batches
 from sigmaview.detect import KNN, Combined, Features, PatchDistance
-from sigmaview.errors import SigmaviewError
 from sigmaview.examined import Examined
-from sigmaview.messages import note
 from sigmaview.model import Model
-from sigmaview.origins import find_origin
 from sigmaview.outputs import as_table
 from sigmaview.report.findings import Exhibit, Findings, Neighbour
+from sigmaview.report.references import find_references, reference_source
 
 MOST_STRANGE, FEWEST_STRANGE, UNCERTAIN, DUPLICATE_SETS, NEIGHBOURS = 60, 12, 12, 12, 3
 PICTURE_SIDE = 256
@@ -49,7 +46,7 @@ def gather(
         false_alarms=rate,
         calibration=calibration.scores,
         embeddings=found.spread(found.features.embedding),
-        exhibits=_exhibits(model, source, shown, _reference_source(model, references)),
+        exhibits=_exhibits(model, source, shown, reference_source(model, references)),
         strangest=strangest,
         uncertain=uncertain,
         duplicates=list(duplicates),
@@ -63,16 +60,6 @@ def distinct_order(values: np.ndarray, duplicates: Sequence[list[int]]) -> list[
     return [row for row in order.tolist() if row not in repeated]
 
 
-def _reference_source(model: Model, references: Images | None) -> ImageSource | None:
-    if references is not None:
-        return open_images(references)
-    if origin := find_origin(model.record.model_id):
-        with suppress(SigmaviewError):
-            return open_images(origin)
-    note("The reference images are not at hand, so the report shows their names. --references says where they are.")
-    return None
-
-
 def _exhibits(model: Model, source: ImageSource, rows: list[int], references: ImageSource | None) -> dict[int, Exhibit]:
     knn, ids = model.detectors["knn"], model.record.reference_ids
     assert isinstance(knn, KNN)
@@ -83,13 +70,11 @@ def _exhibits(model: Model, source: ImageSource, rows: list[int], references: Im
         heats += _heat_maps(model, features)
         nearest += knn.search(features)[1][:, :NEIGHBOURS].tolist()
     pictures = _pictures(model, source, rows)
-    row_of = {name: row for row, name in enumerate(references.ids)} if references else {}
-    wanted = sorted({row_of[ids[place]] for places in nearest for place in places if ids[place] in row_of})
-    known = (
-        {references.ids[row]: each for row, each in _pictures(model, references, wanted).items()} if references else {}
-    )
+    found = find_references(model, references, {place for places in nearest for place in places})
+    known = _pictures(model, references, sorted(set(found.values()))) if references else {}
+    neighbours = {place: Neighbour(ids[place], known.get(found.get(place, -1))) for each in nearest for place in each}
     return {
-        row: Exhibit(row, pictures[row], heat, [Neighbour(ids[place], known.get(ids[place])) for place in places])
+        row: Exhibit(row, pictures[row], heat, [neighbours[place] for place in places])
         for row, heat, places in zip(rows, heats, nearest, strict=True)
     }
 

@@ -10,7 +10,7 @@ from sigmaview.evaluate.bench import Bench
 from sigmaview.evaluate.classification import evaluate_knn, evaluate_linear
 from sigmaview.evaluate.detection import LABEL_DETECTORS, SIGMA_DETECTORS, check_detectors, evaluate_ood
 from sigmaview.evaluate.finetuning import evaluate_finetune
-from sigmaview.evaluate.labels import classes_of
+from sigmaview.evaluate.labels import classes_of, has_classes
 from sigmaview.evaluate.options import (
     FinetuneOptions,
     KnnOptions,
@@ -125,7 +125,7 @@ def possible(evaluations: list[Evaluation], roles: Roles) -> list[Evaluation]:
             classes_of(train, test)
         else:
             check_detectors(each.options.detectors, list(build_detectors(Config())))
-            if set(each.options.detectors) & set(LABEL_DETECTORS):
+            if set(each.options.detectors or LABEL_DETECTORS * has_classes(train)) & set(LABEL_DETECTORS):
                 classes_of(train)
         if each.kind == "uncertainty":
             find_column(test, each.options.column)

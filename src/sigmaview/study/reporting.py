@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from jinja2 import Environment, PackageLoader
 
 from sigmaview.config import EXECUTION_SETTINGS, Config, flatten
-from sigmaview.files import replacing
 from sigmaview.study.cell_tables import cell_tables
 from sigmaview.study.figures import PAPER_FIGURES, Drawing, draw
 from sigmaview.study.paper_tables import PAPER_TABLES
+from sigmaview.study.report_files import HEADING, replace_report
 from sigmaview.study.results import AXES, Record
 from sigmaview.study.sections import Section, read_sections
-from sigmaview.study.table import Table
+from sigmaview.study.table import Table, markdown_text
 
 LEGEND = (
     "Entries are means over seeds, with the standard deviation and the number of seeds where there are several. "
@@ -44,25 +44,15 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> dict[str, 
     templates = Environment(loader=PackageLoader("sigmaview.study"), autoescape=True, trim_blocks=True)
     templates.filters["base64"] = lambda png: base64.b64encode(png).decode()
     files = {
-        "report.html": templates.get_template("report.html").render(legend=legend, chapters=chapters).encode(),
-        "report.md": "\n".join(["# Study report\n", f"{legend}\n", *map(_markdown, chapters)]).encode(),
+        "report.html": templates.get_template("report.html")
+        .render(legend=legend, chapters=chapters)
+        .encode(errors="backslashreplace"),
+        "report.md": "\n".join([HEADING, f"{legend}\n", *map(_markdown, chapters)]).encode(),
     }
     for each in chapters:
         files |= {f"tables/{each.prefix}{t.name}.csv": t.csv().encode() for t in each.paper_tables + each.cell_tables}
         files |= {f"figures/{each.prefix}{figure.name}.png": figure.png for figure in each.figures}
-    for name, content in files.items():
-        with replacing(out / name) as scratch:
-            scratch.write_bytes(content)
-    # Names change when a second setup arrives, and a table left from before would pass for a current one.
-    for pattern in (
-        "tables/table-?.csv",
-        "tables/cells*.csv",
-        "tables/setup-*.csv",
-        "figures/figure-?.png",
-        "figures/setup-*.png",
-    ):
-        for stale in set(out.glob(pattern)) - {out / name for name in files}:
-            stale.unlink()
+    replace_report(out, files)
     results = len({result["key"] for section in sections for result in section.results})
     return {"report": str(out / "report.html"), "results": results, "setups": len(sections), "files": list(files)}
 
@@ -126,7 +116,8 @@ def _listed(values: Record) -> str:
 
 
 def _markdown(chapter: Chapter) -> str:
-    parts = [f"## {chapter.title}\n", "".join(f"- **{name}:** {text}\n" for name, text in chapter.facts)]
+    facts = "".join(f"- **{markdown_text(name)}:** {markdown_text(text)}\n" for name, text in chapter.facts)
+    parts = [f"## {markdown_text(chapter.title)}\n", facts]
     parts += [table.markdown() for table in chapter.paper_tables]
     parts += [f"![{figure.title}](figures/{chapter.prefix}{figure.name}.png)\n" for figure in chapter.figures]
     return "\n".join(parts + [table.markdown() for table in chapter.cell_tables])

@@ -1,13 +1,13 @@
 """The images of a study, by role: train, test, foreign.NAME, NAME.train, NAME.test and lists of labelled files."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sigmaview.data import ImageSource, PixelRule, open_images, read_batches
-from sigmaview.data.source import digest, spread
+from sigmaview.data import ImageSource, PixelRule, find_white_level, open_images, read_batches
+from sigmaview.data.source import digest, file_name, spread
 from sigmaview.errors import SigmaviewError
 from sigmaview.evaluate.detection import named_sets, set_name
 from sigmaview.evaluate.labels import listed_rows, stratified_rows
@@ -74,7 +74,8 @@ def _capped(source: ImageSource, limit: int) -> ImageSource:
 
 
 def _content_digest(source: ImageSource) -> str:
-    """Names, labels and the pixels of a sample. File times, which a fingerprint uses, differ between machines."""
-    (sample,) = read_batches(source, PixelRule(8), [spread(np.arange(len(source)), SAMPLED)])
-    names = (PurePosixPath(name).name for name in source.ids)
-    return digest([*names, *(source.labels or ()), sample.pixels.tobytes()])[:16]
+    """Names, labels, groups and a sample's pixels. File times, which a fingerprint uses, differ between machines."""
+    rule = PixelRule(8, find_white_level(source))
+    (sample,) = read_batches(source, rule, [spread(np.arange(len(source)), SAMPLED)])
+    names = map(file_name, source.ids)
+    return digest([*names, *(source.labels or ()), *(source.groups or ()), sample.pixels.tobytes()])[:16]

@@ -16,13 +16,18 @@ from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.evaluate.bench import Bench
 from sigmaview.fitting import fit
 from sigmaview.hardware import describe_hardware, find_device
+from sigmaview.loading import load
 from sigmaview.messages import note
 from sigmaview.model import Model
+from sigmaview.store import is_model
 from sigmaview.study.cells import Cell, cells_of, short_digest
 from sigmaview.study.definition import read_study, with_overrides
 from sigmaview.study.evaluations import Evaluation, evaluations_of, known_roles, possible
 from sigmaview.study.results import AXES, MODELS, PLANS, RESULTS, Record, read_record, write_record
 from sigmaview.study.roles import Roles
+from sigmaview.train.checkpoint import adopt_images
+from sigmaview.train.loop import CHECKPOINT
+from sigmaview.workspace import partial_folder
 
 
 def run_study(
@@ -100,9 +105,7 @@ class _Job:
 
     def run(self, deadline: float) -> None:
         cell, sets = self.cell, self.roles.sets
-        settings: Record = flatten(cell.config) | {"mine": self.mine}
-        folder = self.out / MODELS / (cell.key + "-mine" * self.mine)
-        model = fit(sets["train"], folder, device=self.device, resume=True, deadline=deadline, **settings)
+        model = self._model(deadline)
         if not self.trained:
             self.result, self.trained = self._facts(model) | {"evaluations": self.result["evaluations"]}, True
             write_record(self.path, self.result)
@@ -126,6 +129,16 @@ class _Job:
             seconds = round(time.monotonic() - began, 1)
             self.result["evaluations"][protocol["id"]] = protocol | {"seconds": seconds, "result": outcome}
             write_record(self.path, self.result)
+
+    def _model(self, deadline: float) -> Model:
+        """The cell's key vouches for the images, so a copy of them with other file times serves too."""
+        folder, images = self.out / MODELS / (self.cell.key + "-mine" * self.mine), self.roles.sets["train"]
+        if is_model(folder):
+            return load(folder, self.device, self.cell.config.precision)
+        if (checkpoint := partial_folder(folder.resolve()) / CHECKPOINT).exists():
+            adopt_images(checkpoint, images.fingerprint())
+        settings: Record = flatten(self.cell.config) | {"mine": self.mine}
+        return fit(images, folder, device=self.device, resume=True, deadline=deadline, **settings)
 
     def _facts(self, model: Model) -> Record:
         versions = {name: importlib.metadata.version(name) for name in ("sigmaview", "torch", "timm")}

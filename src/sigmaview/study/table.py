@@ -3,13 +3,21 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+from sigmaview.messages import printable
+from sigmaview.outputs import spreadsheet_text
 from sigmaview.study import published
 
 UNRELIABLE = "†"
+
+
+def markdown_text(text: str) -> str:
+    """Keep a name from becoming a tag, a link, emphasis or the end of a cell."""
+    return re.sub(r"[<&|*`\\\n]|(?<=\])\(", lambda found: f"&#{ord(found[0])};", printable(text))
 
 
 @dataclass(frozen=True)
@@ -67,11 +75,12 @@ class Table:
         return any(entry.theirs for _, entries in self.rows for entry in entries)
 
     def markdown(self) -> str:
-        lines = [[*self.labels, *self.columns], ["---"] * (len(self.labels) + len(self.columns))]
+        lines = [[*map(markdown_text, self.labels + self.columns)], ["---"] * (len(self.labels) + len(self.columns))]
         for words, entries in self.rows:
-            lines.append([*words, *(f"{e.ours} *[{e.theirs}]*".strip() if e.theirs else e.ours for e in entries)])
-        body = "".join(f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines)
-        return f"### {self.title}\n\n{self.caption}\n\n{body}"
+            numbers = [f"{e.ours} *[{e.theirs}]*".strip() if e.theirs else e.ours for e in entries]
+            lines.append([*map(markdown_text, words), *numbers])
+        body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"### {markdown_text(self.title)}\n\n{markdown_text(self.caption)}\n\n{body}"
 
     def csv(self) -> str:
         """One line for each entry, so that every table has the same last columns."""
@@ -81,7 +90,6 @@ class Table:
         for words, entries in self.rows:
             for column, entry in zip(self.columns, entries, strict=True):
                 numbers = ["" if value is None else f"{value:.6g}" for value in (entry.mean, entry.spread)]
-                writer.writerow(
-                    [*words, column, *numbers, len(entry.seeds), str(entry.unreliable).lower(), entry.paper]
-                )
+                names = [spreadsheet_text(printable(name)) for name in (*words, column)]
+                writer.writerow([*names, *numbers, len(entry.seeds), str(entry.unreliable).lower(), entry.paper])
         return text.getvalue()

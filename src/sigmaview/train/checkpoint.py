@@ -1,5 +1,6 @@
 """The state that `--resume` needs, in one safetensors file."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,12 @@ class Position:
     seconds: Annotated[float, Field(ge=0)] = 0.0
     metrics_bytes: Count = 0
     format_version: int = FORMAT_VERSION
+
+
+def adopt_images(path: Path, fingerprint: str) -> None:
+    """Let a run go on with images that the caller knows to be its own."""
+    if (position := read_position(path)).data_fingerprint != fingerprint:
+        write_tensors(path, read_tensors(path), dataclasses.replace(position, data_fingerprint=fingerprint))
 
 
 def check_same_run(saved: Position, config: Config, data_fingerprint: str) -> None:
