@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from sigmaview import products
 from sigmaview.losses import BarlowTwinsLoss, VICRegLoss, pair
@@ -15,7 +16,7 @@ def at_any_size(monkeypatch):
 
 def value_and_gradients(function, inputs, dtype):
     inputs = [each.detach().to(dtype).requires_grad_() for each in inputs]
-    value = function(*inputs)
+    value = function(*inputs).mul_(2)
     return [each.float() for each in (value, *torch.autograd.grad(value.sin().sum(), inputs))]
 
 
@@ -64,7 +65,13 @@ def test_a_linear_layer_serves_wherever_torchs_does():
         with torch.autocast("cpu", torch.bfloat16):
             return layer(x)
 
+    def tangent(layer):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+
     uses = [
+        tangent,
+        lambda layer: torch.autograd.functional.jacobian(layer, x, vectorize=True),
         lambda layer: layer(x),
         lambda layer: layer(x[0, 0]),
         lambda layer: layer(x[:0]),

@@ -4,6 +4,7 @@ glibc hands large blocks back to the system, which clears them page by page for 
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ USUAL = {TRIM_THRESHOLD: 2**26, MMAP_THRESHOLD: 2**25, MMAP_MAX: 65_536}
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
+    is_tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
+    if is_tuned or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

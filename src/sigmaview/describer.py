@@ -12,9 +12,9 @@ from torch.nn import functional
 from sigmaview.config import Config
 from sigmaview.detect import Features
 from sigmaview.detect.uncertainty import UncertaintyHead
-from sigmaview.hardware import is_eager_cpu, uses_bf16
+from sigmaview.hardware import autocast, is_eager_cpu, uses_bf16
 from sigmaview.nn import Network
-from sigmaview.nn.packed import packed_copy
+from sigmaview.nn.packed import for_inference, weights_state
 from sigmaview.views import to_unit_range
 
 CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 384 * 32**2, 2**23
@@ -60,11 +60,11 @@ class Describer(nn.Module):
     def _backbone_in(self, dtype: torch.dtype) -> nn.Module:
         """Return a fast copy, made again once the caller has changed the weights."""
         backbone = self.network.backbone
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or (torch.is_grad_enabled() and dtype == torch.float32):
             return backbone
-        state = [(id(each), each.is_inference() or each._version) for each in backbone.parameters()]
+        state = weights_state(backbone)
         if dtype not in self._copies or self._copies[dtype][0] != state:
-            self._copies[dtype] = state, packed_copy(backbone, dtype)
+            self._copies[dtype] = state, for_inference(backbone, dtype)
         return self._copies[dtype][1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,6 +91,10 @@ class Describer(nn.Module):
 
     def forward(self, images: Tensor, exact: bool = False, turns: bool = False) -> Features:
         """`exact` asks for float32 on any hardware. `turns` runs the other three quarter turns too."""
+        with autocast(self.device, False):
+            return self.with_heads(self._from_backbone(images, exact, turns))
+
+    def _from_backbone(self, images: Tensor, exact: bool, turns: bool) -> Features:
         dtype = torch.bfloat16 if self.bf16 and not exact else torch.float32
         backbone, images = self._backbone_in(dtype), images.to(dtype, memory_format=torch.channels_last)
         pooled, maps = backbone.with_maps(images)  # type: ignore[operator]
@@ -111,7 +115,7 @@ class Describer(nn.Module):
             turned = [pooled, *(backbone(images.rot90(count, (2, 3))) for count in (1, 2, 3))]
             logs = self.network.turn_head(torch.stack(turned, dim=1).float()).log_softmax(dim=2)
             features = replace(features, turn_loss=-(logs * torch.eye(4, device=logs.device)).sum(dim=(1, 2)) / 4)
-        return self.with_heads(features)
+        return features
 
     def with_heads(self, features: Features) -> Features:
         """Fill in what follows from the backbone's output."""

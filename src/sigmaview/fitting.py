@@ -25,7 +25,7 @@ from sigmaview.describer import Describer
 from sigmaview.detect.catalogue import build_detectors
 from sigmaview.division import FEWEST_HELD_OUT, check_count, divide
 from sigmaview.errors import SigmaviewError, explained_shortages
-from sigmaview.hardware import CPU, find_device
+from sigmaview.hardware import CPU, autocast, find_device
 from sigmaview.loading import load
 from sigmaview.messages import aside, note
 from sigmaview.model import Model
@@ -69,8 +69,8 @@ def fit(
         position = Position(config, on_first(source.fingerprint))
         if not on_first(lambda: workspace.is_finished(position)):
             position = on_first(lambda: workspace.position(position))
-            # The caller's random state and gradient mode neither reach the run nor are changed by it.
-            with torch.random.fork_rng([]), torch.enable_grad():
+            # The caller's random state, gradient mode and autocast neither reach the run nor are changed by it.
+            with torch.random.fork_rng([]), torch.enable_grad(), autocast(device, False):
                 torch.default_generator.manual_seed(config.seed)
                 model = _learn(source, position, device, workspace, deadline)
             if model is not None:

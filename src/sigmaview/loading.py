@@ -8,7 +8,7 @@ from sigmaview import store
 from sigmaview.config import with_settings
 from sigmaview.describer import Describer
 from sigmaview.detect.catalogue import build_detectors
-from sigmaview.hardware import CPU, detector_device, find_device
+from sigmaview.hardware import CPU, autocast, detector_device, find_device
 from sigmaview.model import Model, as_module
 from sigmaview.nn import Network
 from sigmaview.tensor_files import damaged, read_tensors
@@ -33,8 +33,9 @@ def load(folder: str | Path, device: str | torch.device = CPU, precision: str | 
         calibrations = store.read_calibrations(folder / store.CALIBRATION, list(detectors))
         model = Model(record, describer.to(device), detectors, calibrations, folder)
         features = model.features(torch.from_numpy(model.blank()))
-        if not all(detector.score(features).isfinite().all() for detector in detectors.values()):
-            raise ValueError("its scores are not finite")
+        with autocast(features.embedding.device, False):
+            if not all(detector.score(features).isfinite().all() for detector in detectors.values()):
+                raise ValueError("its scores are not finite")
     except (RuntimeError, ValueError, AttributeError, IndexError, TypeError, AssertionError) as error:
         raise damaged(folder, f"{store.WEIGHTS} does not match {store.RECORD}: {error}") from None
     return model

@@ -21,7 +21,7 @@ from sigmaview.detect.calibration import DEFAULT_RATE, check_enough_to_calibrate
 from sigmaview.errors import SigmaviewError
 from sigmaview.examined import Columns, Examined
 from sigmaview.files import replacing
-from sigmaview.hardware import detector_device
+from sigmaview.hardware import autocast, detector_device
 from sigmaview.messages import note, progress
 from sigmaview.processes import from_each, rank, world_size
 from sigmaview.tensor_files import check_plain_file, record_text, write_tensors
@@ -143,7 +143,8 @@ class Model:
         # With nothing to read, one blank image gives the empty result its shapes.
         pixels = torch.from_numpy(batch.pixels[readable] if readable else self.blank())
         features = self.features(pixels, turns="default" in thresholds)
-        scores = {name: self._settled(name, pixels, features, threshold) for name, threshold in thresholds.items()}
+        with autocast(features.embedding.device, False):
+            scores = {name: self._settled(name, pixels, features, threshold) for name, threshold in thresholds.items()}
         kept = Features(features.embedding, features.identity, mean=features.mean, sigma=features.sigma)
         kept = replace(kept, uncertainty=features.uncertainty).map(lambda values: values[: len(readable)].cpu())
         ids = [source.ids[row] for row in batch.rows.tolist()]

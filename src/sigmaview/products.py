@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from sigmaview.hardware import is_eager_cpu
 
@@ -15,6 +16,7 @@ HAS_WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.g
 
 
 def _by_onednn(rows: Tensor, others: Tensor) -> Tensor:
+    others = others if others.T.is_contiguous() else others.contiguous()  # any other layout is 300 times slower
     return torch.ops.mkldnn._linear_pointwise(rows, others, None, "none", [], "")
 
 
@@ -30,7 +32,7 @@ class _InnerProducts(torch.autograd.Function):
         for_rows, for_others = ctx.needs_input_grad
         return (
             inner_products(gradient, others.T) if for_rows else None,
-            inner_products(gradient.flatten(0, -2).T, rows.flatten(0, -2).T) if for_others else None,
+            inner_products(gradient.T, rows.T) if for_others else None,
         )
 
 
@@ -38,7 +40,8 @@ def inner_products(rows: Tensor, others: Tensor) -> Tensor:
     """Return `rows @ others.mT`."""
     if not _gains(rows, others):
         return rows @ others.mT
-    return _InnerProducts.apply(rows, others) if torch.is_grad_enabled() else _by_onednn(rows, others)
+    product = _InnerProducts.apply if torch.is_grad_enabled() else _by_onednn
+    return product(rows.reshape(-1, rows.shape[-1]), others).view(*rows.shape[:-1], -1)
 
 
 class Linear(nn.Linear):
@@ -51,8 +54,10 @@ class Linear(nn.Linear):
 
 def _is_untraced(rows: Tensor) -> bool:
     """Users' tracers and transforms of a network know only torch's ordinary operations."""
-    is_real = isinstance(rows, Tensor) and is_eager_cpu(rows)
-    return is_real and not torch.jit.is_tracing() and not torch._C._are_functorch_transforms_active()
+    if not isinstance(rows, Tensor) or not is_eager_cpu(rows):
+        return False
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not is_transformed and not torch.jit.is_tracing()
 
 
 def _gains(rows: Tensor, others: Tensor) -> bool:

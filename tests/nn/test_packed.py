@@ -8,7 +8,7 @@ from samples import images
 
 import sigmaview
 from sigmaview.nn.backbones import build_backbone
-from sigmaview.nn.packed import attend, packed_copy
+from sigmaview.nn.packed import attend, for_inference
 from sigmaview.recipes import make_config
 
 on_x86 = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="packing needs an x86 CPU")
@@ -30,8 +30,8 @@ def backbone(name, size):
     [
         ("vit_small_patch14_dinov2", 56, True),
         ("test_vit", 64, True),
-        ("test_vit2", 64, False),  # a tanh GELU
-        ("test_vit4", 64, False),  # RMS norms
+        ("test_vit4", 64, True),  # RMS norms
+        ("naflexvit_base_patch16_gap", 32, False),  # it hands its blocks a mask
         ("test_resnet", 32, False),
         ("convnet", 32, False),
     ],
@@ -40,15 +40,22 @@ def backbone(name, size):
 def test_a_packed_copy_gives_the_backbones_own_features(name, size, packs):
     net, x = backbone(name, size), torch.rand(3, 3, size, size)
     expected = net.with_maps(x)
-    exact = packed_copy(net, torch.float32)
-    assert ("_PackedBlock" in repr(exact)) >= packs
+    exact = for_inference(net, torch.float32)
+    assert ("_PackedBlock" in repr(exact)) == packs
     torch.testing.assert_close(exact.with_maps(x), expected, rtol=1e-3, atol=1e-3)
-    rounded = packed_copy(net, torch.bfloat16)(x.bfloat16()).float()
+    rounded = for_inference(net, torch.bfloat16)(x.bfloat16()).float()
     assert (rounded - expected[0]).norm() < 0.03 * expected[0].norm()
     torch.testing.assert_close(net.with_maps(x), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("spread", "shift"), [(0.3, 0), (1, 0), (1, 3), (1, -3)])
+def test_a_block_with_another_activation_or_norm_is_left_as_it_is():
+    net = backbone("test_vit", 64)
+    net.net.blocks[0].mlp.act = torch.nn.GELU("tanh")
+    net.net.blocks[1].attn.q_norm = torch.nn.LayerNorm(net.net.blocks[1].attn.head_dim)
+    assert [type(block).__name__ for block in for_inference(net, torch.float32).net.blocks[:2]] == ["Block"] * 2
+
+
+@pytest.mark.parametrize(("spread", "shift"), [(0.3, 0), (1, 0), (1, 3), (1, -3), (200, 0)])
 def test_attention_in_bf16_is_exact_to_rounding_however_large_the_logits(spread, shift):
     qkv = torch.randn(3, 2, 4, 37, 16, generator=torch.Generator().manual_seed(0)) * spread
     qkv[0] += 3
@@ -59,13 +66,44 @@ def test_attention_in_bf16_is_exact_to_rounding_however_large_the_logits(spread,
     assert (attend(qkv) - expected).norm() < 0.006 * expected.norm()
 
 
-def test_a_model_follows_changed_weights_and_can_be_copied(frozen):
-    model, pixels = sigmaview.load(frozen.folder), images("known_digits")[:5]
-    before = model.embed(pixels)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+def test_a_model_can_be_copied_and_pickled(frozen):
+    pixels = images("known_digits")[:5]
+    before = frozen.embed(pixels)
+    for twin in (copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))):
         np.testing.assert_array_equal(twin.embed(pixels), before)
+
+
+def change_one_value(network):
     with torch.no_grad():
-        model.network.backbone.net.blocks[0].mlp.fc2.bias[0] += 50
-        expected = model.network(torch.nn.functional.interpolate(torch.zeros(1, 3, 8, 8), model.config.side))
-    np.testing.assert_allclose(model.embed(np.zeros_like(pixels[:1])), expected, atol=0.1)
-    assert abs(model.embed(pixels) - before).max() > 1
+        next(weight for weight in network.parameters() if weight.ndim == 1)[5] += 50
+
+
+def scale_data(network):
+    for weight in network.parameters():
+        weight.data.mul_(1.3)
+
+
+def take_a_fused_step(network):
+    network.train()(torch.rand(4, 3, 64, 64)).square().sum().backward()
+    torch.optim.AdamW(network.eval().parameters(), 0.01, fused=True).step()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("change", [change_one_value, scale_data, take_a_fused_step])
+def test_a_model_follows_changes_to_its_network(fitted, precision, change):
+    model, pixels = sigmaview.load(fitted.folder, precision=precision), images("known_digits")[:2]
+    before = model.embed(pixels)
+    change(model.network)
+    after = model.embed(pixels)
+    assert not np.array_equal(after, before)
+    np.testing.assert_array_equal(after, copy.deepcopy(model).embed(pixels))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_a_callers_autocast_changes_nothing(fitted, precision):
+    def scores():
+        return sigmaview.load(fitted.folder, precision=precision).score(images("known_digits")[:5])["score"]
+
+    with torch.autocast("cpu"):
+        inside = scores()
+    np.testing.assert_array_equal(inside, scores())

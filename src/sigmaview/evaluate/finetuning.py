@@ -22,7 +22,7 @@ from sigmaview.evaluate.labels import labels_of, listed_rows, stratified_rows
 from sigmaview.evaluate.options import FinetuneOptions
 from sigmaview.hardware import autocast, uses_bf16
 from sigmaview.messages import note, progress
-from sigmaview.nn.packed import packed_copy
+from sigmaview.nn.packed import for_inference
 from sigmaview.train.schedule import warmup_then_cosine
 from sigmaview.views import apply_views, draw_parameters
 from sigmaview.views.parameters import UNIFORMS
@@ -45,7 +45,7 @@ def evaluate_finetune(bench: Bench, options: FinetuneOptions, listing: Path | No
     with keeping_freed_memory():
         classifier = _finetuned(bench, pool, options).eval()
     network, dtype = classifier[0], torch.bfloat16 if model.describer.bf16 else torch.float32
-    network.backbone = packed_copy(network.backbone, dtype)  # type: ignore[arg-type]
+    network.backbone = for_inference(network.backbone, dtype)  # type: ignore[arg-type]
 
     status: list[str] = []
     logits = []

@@ -37,5 +37,6 @@ class ConvNet(nn.Module):
         early = self.early((images - 0.5) * 4)
         middle = self.late[0](early)
         last = self.late[2](self.late[1](middle))
-        # Unlike a mean, pooling keeps its gradient in channels-last order.
-        return functional.avg_pool2d(last, last.shape[2:]).flatten(1), [early, middle, last]
+        # Unlike the mean, pooling keeps its gradient in channels-last order. The mean suits every exporter.
+        pooled = functional.avg_pool2d(last, last.shape[2:]).flatten(1) if self.training else last.mean(dim=(2, 3))
+        return pooled, [early, middle, last]

@@ -9,8 +9,12 @@ from torch.nn import functional
 
 from sigmaview.hardware import onednn_has_bf16
 
+HAS_AMX = torch.cpu._is_amx_tile_supported()
 # With more, the table of every token against every other outgrows the cache.
 MOST_TOKENS_IN_ONE_TABLE = 600
+# Beyond this, rounding a logit to bf16 moves it too far for it to serve as a shift.
+LARGEST_LOGIT = 1024
+PLAIN_MODULE = "timm.models.vision_transformer"
 PLAIN_BLOCK = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2"}
 
 
@@ -52,36 +56,45 @@ def attend(qkv: Tensor) -> Tensor:
 
     Without AMX, torch's fused kernel takes twice as long in bf16 as these products.
     """
-    if qkv.dtype != torch.bfloat16 or qkv.shape[3] > MOST_TOKENS_IN_ONE_TABLE or torch.cpu._is_amx_tile_supported():
-        return functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], scale=1.0)
-    queries, keys, values = qkv.contiguous().flatten(1, 2)
-    # The second product takes the largest logit off before it rounds, so those that count keep their precision.
-    largest = (keys @ queries.mT).amax(dim=1).unsqueeze(2)
-    weights = torch.baddbmm(largest, queries, keys.mT, beta=-1).exp_()
-    return (weights @ values).div_(weights.sum(dim=2, keepdim=True)).view(qkv.shape[1:])
+    if qkv.dtype == torch.bfloat16 and qkv.shape[3] <= MOST_TOKENS_IN_ONE_TABLE and not HAS_AMX:
+        queries, keys, values = qkv.contiguous().flatten(1, 2)
+        largest = (keys @ queries.mT).amax(dim=1).unsqueeze(2)
+        if (largest.abs() < LARGEST_LOGIT).all():
+            # This product takes the largest logit off before it rounds, so those that count keep their precision.
+            weights = torch.baddbmm(largest, queries, keys.mT, beta=-1).exp_()
+            return (weights @ values).div_(weights.sum(dim=2, keepdim=True)).view(qkv.shape[1:])
+    return functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], scale=1.0)
 
 
-def _is_plain_block(module: Any) -> bool:
-    if (type(module).__module__, type(module).__name__) != ("timm.models.vision_transformer", "Block"):
+def _is_plain_block(block: Any) -> bool:
+    if (type(block).__module__, type(block).__name__) != (PLAIN_MODULE, "Block"):
         return False
-    weighted = {name.rpartition(".")[0] for name, _ in module.named_parameters()} - {"ls1", "ls2"}
-    kinds = type(module.attn).__name__, type(module.mlp).__name__, type(module.mlp.act).__name__
-    return weighted == PLAIN_BLOCK and kinds == ("Attention", "Mlp", "GELU") and _is_exact(module.mlp.act)
+    weighted = {name.rpartition(".")[0] for name, _ in block.named_parameters()} - {"ls1", "ls2"}
+    kinds = type(block.attn).__name__, type(block.mlp).__name__, type(block.mlp.act).__name__
+    is_exact = getattr(block.mlp.act, "approximate", "none") == "none"
+    return weighted == PLAIN_BLOCK and kinds == ("Attention", "Mlp", "GELU") and is_exact
 
 
-def _is_exact(gelu: nn.Module) -> bool:
-    return getattr(gelu, "approximate", "none") == "none"
-
-
-def _can_pack(weight: Tensor, dtype: torch.dtype) -> bool:
+def _packable_blocks(backbone: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
+    net: Any = getattr(backbone, "net", None)
     is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return weight.is_cpu and is_x86 and (dtype == torch.float32 or onednn_has_bf16())
+    has_kernels = is_x86 and next(backbone.parameters()).is_cpu and (dtype == torch.float32 or onednn_has_bf16())
+    # Other transformers use the same block, but may hand it a mask.
+    return list(filter(_is_plain_block, net.blocks)) if has_kernels and type(net).__module__ == PLAIN_MODULE else []
 
 
 @torch.no_grad()
-def packed_copy(backbone: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Having its weights in `dtype`, it is spared autocast's conversion of each in every call."""
-    blocks = filter(_is_plain_block, backbone.modules()) if _can_pack(next(backbone.parameters()), dtype) else []
+def for_inference(backbone: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Return a packed copy with its weights in `dtype`, or the backbone itself where a copy would gain nothing."""
     # deepcopy takes what its memo holds in place of a copy.
-    memo: dict[int, Any] = {id(block): _PackedBlock(block, dtype) for block in blocks}
+    memo: dict[int, Any] = {id(block): _PackedBlock(block, dtype) for block in _packable_blocks(backbone, dtype)}
+    if not memo and dtype == torch.float32:
+        return backbone
     return copy.deepcopy(backbone, memo).eval().to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def weights_state(backbone: nn.Module) -> list:
+    """What changes when the weights do. Fused optimisers and `.data` leave the versions alone, so values count too."""
+    weights = [*backbone.parameters(), *backbone.buffers()]
+    corners = torch.stack([each.detach()[(0,) * each.ndim] for each in weights if each.numel()])
+    return [*corners.tolist(), *((id(each), each.is_inference() or each._version) for each in weights)]
