@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from sigmaview.config import Config, with_settings
 from sigmaview.errors import SigmaviewError
+from sigmaview.texts import read_text
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -51,10 +50,10 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is missing, or larger than {MAX_FILE_BYTES:,} bytes. Give a TOML file of settings."
         )
     try:
-        text = charset_normalizer.from_bytes(path.read_bytes()).best()
+        text = read_text(path)
         if text is None:
             raise ValueError("it is not text")
-        return tomllib.loads(str(text))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SigmaviewError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
 

@@ -101,3 +101,14 @@ def test_changed_input_gives_a_result_or_our_error(tmp_path, put, read):
 def test_headers_totals_and_data_are_told_apart(tmp_path, put, content, ids, labels):
     source = open_images(put(tmp_path / "list.csv", content.encode()))
     assert (source.ids, source.labels) == (ids, labels)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_a_code_page(tmp_path, put, encoding):
+    name = "\U0001f469\u200d\U0001f527 \u2705.png"
+    assert open_images(put(tmp_path / "list.csv", f"path\n{name}\n".encode(encoding))).ids == [name]
+
+
+def test_a_picture_is_not_text(tmp_path, put, stack):
+    with pytest.raises(SigmaviewError, match="not text"):
+        manifest.read_columns(put(tmp_path / "list.csv", stack[0]))

@@ -13,7 +13,7 @@ import numpy as np
 from sigmaview.data.folder import FileSource
 from sigmaview.data.limits import MAX_MANIFEST_BYTES, MAX_TITLE_LINES, check_count
 from sigmaview.errors import SigmaviewError
-from sigmaview.messages import note
+from sigmaview.texts import read_text
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t|"
@@ -51,7 +51,7 @@ class ManifestSource(FileSource):
 
 def read_columns(path: Path) -> dict[str, list[str]]:
     """Return each named column as text."""
-    lines = io.StringIO(_read_text(path), newline="")
+    lines = io.StringIO(_checked_text(path), newline="")
     header_line, delimiter, header = _find_header(lines, path)
     columns: dict[str, list[str]] = {name: [] for name in header if name}
     for name in ("path", "label", "group"):
@@ -87,17 +87,13 @@ def _is_footer(first: str, path: str) -> bool:
     return word.rstrip(": ").casefold() in _FOOTERS
 
 
-def _read_text(path: Path) -> str:
-    import charset_normalizer
-
+def _checked_text(path: Path) -> str:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise SigmaviewError(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB. Split it, or use Parquet.")
-    text = charset_normalizer.from_bytes(path.read_bytes()).best()
+    text = read_text(path)
     if text is None:
         raise SigmaviewError(f"{path} is not text. Save it as CSV in UTF-8.")
-    if not text.encoding.startswith(("ascii", "utf")):  # a few accents cannot tell such encodings apart
-        note(f"{path.name} was read as {text.encoding}. If its names come out wrong, save it as UTF-8.")
-    return str(text)
+    return text
 
 
 def _key(cell: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 
 from sigmaview.data import ImageSource
 from sigmaview.data.source import file_name
 from sigmaview.errors import SigmaviewError
 from sigmaview.messages import note
+from sigmaview.texts import read_text
 
 
 def labels_of(source: ImageSource, role: str) -> Sequence[str]:
@@ -62,7 +62,7 @@ def stratified_rows(labels: Sequence[str] | np.ndarray, share: float, seed: int,
 def listed_rows(source: ImageSource, listing: Path) -> np.ndarray:
     """Return the rows that a text file names, one a line, by id or by bare file name."""
     try:
-        names = {line.strip() for line in str(charset_normalizer.from_path(listing).best() or "").splitlines()} - {""}
+        names = {line.strip() for line in (read_text(listing) or "").splitlines()} - {""}
     except OSError:
         raise SigmaviewError(f"Cannot read {listing}. Give a share, such as 0.01, or a list of file names.") from None
     rows: dict[str, list[int]] = {name: [] for name in names}
