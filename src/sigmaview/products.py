@@ -52,7 +52,7 @@ class Linear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
-def _is_untraced(rows: Tensor) -> bool:
+def is_untraced(rows: Tensor) -> bool:
     """Users' tracers and transforms of a network know only torch's ordinary operations."""
     if not isinstance(rows, Tensor) or not is_eager_cpu(rows):
         return False
@@ -63,7 +63,7 @@ def _is_untraced(rows: Tensor) -> bool:
 def _gains(rows: Tensor, others: Tensor) -> bool:
     return (
         HAS_WIDE_VECTORS
-        and _is_untraced(rows)
+        and is_untraced(rows)
         and not torch.is_autocast_enabled("cpu")
         and rows.dtype == others.dtype == torch.float32
         and rows.ndim >= others.ndim == 2

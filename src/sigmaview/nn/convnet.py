@@ -5,9 +5,15 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sigmaview.nn.small_maps import SmallMapConv2d
+
 
 def _layer(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding=(kernel - stride + 1) // 2, bias=False)
+    convolution: nn.Conv2d
+    if stride == 1:
+        convolution = SmallMapConv2d(inputs, outputs, kernel)
+    else:
+        convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
     # Pooling first leaves a quarter of the values for the norm and the activation.
     pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
     return nn.Sequential(convolution, *pooling, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
