@@ -15,6 +15,12 @@ from sigmaview.evaluate.probe import Probe, train_probe
 from sigmaview.model import Model
 
 
+def required(train: ImageSource | None) -> ImageSource:
+    if train is None:
+        raise SigmaviewError("This evaluation needs labels. Give labelled training images with --train.")
+    return train
+
+
 class Bench:
     """`detectors` are those of the model's own that score the test set while it is embedded."""
 
@@ -28,9 +34,7 @@ class Bench:
 
     @property
     def train_source(self) -> ImageSource:
-        if self.given_train is None:
-            raise SigmaviewError("This evaluation needs labels. Give labelled training images with --train.")
-        return self.given_train
+        return required(self.given_train)
 
     @cached_property
     def classes(self) -> list[str]:

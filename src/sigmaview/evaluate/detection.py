@@ -14,13 +14,12 @@ from sigmaview.data.source import as_text
 from sigmaview.detect.features import Features
 from sigmaview.detect.mahalanobis import ClassMahalanobis
 from sigmaview.errors import SigmaviewError
-from sigmaview.evaluate.bench import Bench
+from sigmaview.evaluate.bench import Bench, required
 from sigmaview.evaluate.embedded import Embedded, embed, pixel_batches
 from sigmaview.evaluate.labels import classes_of, has_classes
 from sigmaview.evaluate.metrics import auroc, fpr95
 from sigmaview.evaluate.options import OodOptions, ProbeOptions
 from sigmaview.evaluate.softmax import entropy, max_softmax, odin
-from sigmaview.hardware import uses_bf16
 from sigmaview.messages import note, progress
 
 SIGMA_DETECTORS = ("sigma_mean", "sigma_std")
@@ -73,23 +72,22 @@ def evaluate_ood(
 
 
 def _chosen(bench: Bench, wanted: Sequence[str]) -> list[str]:
-    own = list(bench.model.detector_names)
-    labelled = has_classes(bench.given_train)
-    if not wanted and bench.given_train is not None and not labelled:
+    if not wanted and bench.given_train is not None and not has_classes(bench.given_train):
         note(f"The training images have no labels, or only one, so these are left out: {', '.join(LABEL_DETECTORS)}.")
-    names = list(dict.fromkeys(wanted)) or own + list(LABEL_DETECTORS) * labelled
-    check_detectors(names, own)
-    if set(names) & set(LABEL_DETECTORS):
-        classes_of(bench.train_source)
-    return names
+    return chosen_detectors(wanted, bench.model.detector_names, bench.given_train)
 
 
-def check_detectors(names: Iterable[str], own: Sequence[str]) -> None:
+def chosen_detectors(wanted: Sequence[str], own: Sequence[str], train: ImageSource | None) -> list[str]:
+    """Return those wanted, or else all that can work, having checked their names and the labels that they need."""
+    names = list(dict.fromkeys(wanted)) or [*own, *(LABEL_DETECTORS if has_classes(train) else ())]
     for name in names:
         if name in SIGMA_DETECTORS and name not in own:
             raise SigmaviewError(f"{name} needs sigma, and this model is deterministic. Fit one with --space z or h.")
         if name not in (*own, *LABEL_DETECTORS):
             raise SigmaviewError(f"There is no detector {name!r}. Choose from {', '.join([*own, *LABEL_DETECTORS])}.")
+    if set(names) & set(LABEL_DETECTORS):
+        classes_of(required(train))
+    return names
 
 
 def _scorer(name: str, bench: Bench, options: OodOptions, probing: ProbeOptions) -> Callable[[Embedded], np.ndarray]:
@@ -104,7 +102,7 @@ def _scorer(name: str, bench: Bench, options: OodOptions, probing: ProbeOptions)
         return lambda images: read(probe(images.embedding).cpu()).numpy()
 
     def perturbed(images: Embedded) -> np.ndarray:
-        scores, bf16 = [], uses_bf16(model.device, model.config.precision)
+        scores, bf16 = [], model.describer.bf16
         with progress("ODIN", len(images.source)) as bar:
             for _, batch in pixel_batches(model, images.source):
                 scores.append(odin(model.network, probe, batch, options.odin_epsilon, options.odin_temperature, bf16))

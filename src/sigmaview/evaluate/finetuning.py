@@ -20,7 +20,7 @@ from sigmaview.evaluate.classification import accuracy
 from sigmaview.evaluate.embedded import pixel_batches
 from sigmaview.evaluate.labels import labels_of, listed_rows, stratified_rows
 from sigmaview.evaluate.options import FinetuneOptions
-from sigmaview.hardware import autocast, uses_bf16
+from sigmaview.hardware import autocast
 from sigmaview.messages import note, progress
 from sigmaview.nn.packed import for_inference
 from sigmaview.train.schedule import warmup_then_cosine
@@ -90,7 +90,7 @@ def _finetuned(bench: Bench, pool: ImagePool, options: FinetuneOptions) -> nn.Se
         optimiser, lambda step: warmup_then_cosine(step, steps * options.epochs, 0, FINAL_LR_SHARE)
     )
     crop_and_flip = dataclasses.replace(config.views, jitter=0, grey=0, blur=(0, 0), solarise=(0, 0))
-    generator, bf16 = torch.Generator().manual_seed(bench.seed), uses_bf16(device, config.precision)
+    generator, bf16 = torch.Generator().manual_seed(bench.seed), bench.model.describer.bf16
 
     def view(rows: np.ndarray, pixels: np.ndarray) -> Tensor:
         uniforms = torch.rand(len(rows), UNIFORMS, generator=generator).to(device)

@@ -57,9 +57,10 @@ def find_column(test: ImageSource, wanted: str | None) -> str | None:
         return wanted
     try:
         return find_column(test, USUAL_COLUMN)
+    except NoSuchColumn:
+        return None
     except SigmaviewError as error:
-        if not isinstance(error, NoSuchColumn):
-            note(f"The rank correlation is left out. {error}")
+        note(f"The rank correlation is left out. {error}")
         return None
 
 

@@ -71,10 +71,10 @@ def _exhibits(model: Model, source: ImageSource, rows: list[int], references: Im
         nearest += knn.search(features)[1][:, :NEIGHBOURS].tolist()
     pictures = _pictures(model, source, rows)
     found = find_references(model, references, {place for places in nearest for place in places})
-    known = _pictures(model, references, sorted(set(found.values()))) if references else {}
-    neighbours = {place: Neighbour(ids[place], known.get(found.get(place, -1))) for each in nearest for place in each}
+    by_row = _pictures(model, references, sorted(set(found.values()))) if references else {}
+    known = {place: by_row[row] for place, row in found.items()}
     return {
-        row: Exhibit(row, pictures[row], heat, [neighbours[place] for place in places])
+        row: Exhibit(row, pictures[row], heat, [Neighbour(ids[place], known.get(place)) for place in places])
         for row, heat, places in zip(rows, heats, nearest, strict=True)
     }
 

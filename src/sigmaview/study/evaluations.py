@@ -8,9 +8,9 @@ from sigmaview.detect.catalogue import build_detectors
 from sigmaview.errors import SigmaviewError
 from sigmaview.evaluate.bench import Bench
 from sigmaview.evaluate.classification import evaluate_knn, evaluate_linear
-from sigmaview.evaluate.detection import LABEL_DETECTORS, SIGMA_DETECTORS, check_detectors, evaluate_ood
+from sigmaview.evaluate.detection import SIGMA_DETECTORS, chosen_detectors, evaluate_ood
 from sigmaview.evaluate.finetuning import evaluate_finetune
-from sigmaview.evaluate.labels import classes_of, has_classes
+from sigmaview.evaluate.labels import classes_of
 from sigmaview.evaluate.options import (
     FinetuneOptions,
     KnnOptions,
@@ -124,9 +124,7 @@ def possible(evaluations: list[Evaluation], roles: Roles) -> list[Evaluation]:
         if each.kind != "ood":
             classes_of(train, test)
         else:
-            check_detectors(each.options.detectors, list(build_detectors(Config())))
-            if set(each.options.detectors or LABEL_DETECTORS * has_classes(train)) & set(LABEL_DETECTORS):
-                classes_of(train)
+            chosen_detectors(each.options.detectors, list(build_detectors(Config())), train)
         if each.kind == "uncertainty":
             find_column(test, each.options.column)
         kept.append(each)

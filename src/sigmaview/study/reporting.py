@@ -43,10 +43,9 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> dict[str, 
     legend = LEGEND + " Setups differ in settings or data, and are never averaged together." * several
     templates = Environment(loader=PackageLoader("sigmaview.study"), autoescape=True, trim_blocks=True)
     templates.filters["base64"] = lambda png: base64.b64encode(png).decode()
+    page = templates.get_template("report.html").render(legend=legend, chapters=chapters)
     files = {
-        "report.html": templates.get_template("report.html")
-        .render(legend=legend, chapters=chapters)
-        .encode(errors="backslashreplace"),
+        "report.html": page.encode(errors="backslashreplace"),
         "report.md": "\n".join([HEADING, f"{legend}\n", *map(_markdown, chapters)]).encode(),
     }
     for each in chapters:
