@@ -61,6 +61,7 @@ class Config:
     canvas: Side | None = None
     detail: Annotated[int, Field(ge=0, le=2048)] | None = None
     space: Literal["z", "h", "none"] = "z"
+    z_head: Literal["sigmoid", "clamped"] = "sigmoid"
     posterior_width: Width = 512
     projector_width: Width = 1024
     projector_layers: Annotated[int, Field(ge=1, le=8)] = 3
@@ -101,6 +102,11 @@ class Config:
     @property
     def kl_weight(self) -> float:
         return self.beta if self.beta is not None else DEFAULT_BETA.get((self.loss, self.space), 0.0)
+
+    @property
+    def is_clamped(self) -> bool:
+        """Whether the posterior comes from the Z-prob head of the authors' later code."""
+        return self.space == "z" and self.z_head == "clamped"
 
     @property
     def side(self) -> int:

@@ -1,6 +1,5 @@
 """`audit`: the strangest, the most uncertain and the repeated images of one set, with no separate reference."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from sigmaview.recipes import make_config
 from sigmaview.report import distinct_order, gather, write_report
 from sigmaview.runtime.device import CPU, find_device
 from sigmaview.train.checkpoint import TrainState
+from sigmaview.train.hooks import Hooks
 from sigmaview.train.workspace import open_workspace
 
 ADAPT_SETTINGS: dict[str, Any] = {"space": "none", "bank_size": 4000}
@@ -108,7 +108,7 @@ def _scored_among_themselves(source: ImageSource, config: Config, device: torch.
     split = split_images(pool, config)
     split = replace(split, calibration=split.references | split.held_out)
     with open_workspace(None, False, False) as workspace:
-        train_backbone(network, pool, split, TrainState(config, ""), workspace, math.inf)
+        train_backbone(network, pool, split, TrainState(config, ""), workspace, Hooks())
     detectors: dict[str, Detector] = {"default": combined_detector(config), "knn": KNN()}
     extracted = Extracted(build_extractor(network, config), pool, split, detectors.values())
     spectrum = steps.checked_spectrum(extracted)

@@ -27,6 +27,7 @@ from sigmaview.runtime.device import CPU, autocast, find_device, note_idle_gpu, 
 from sigmaview.runtime.processes import on_first, process_group
 from sigmaview.train.checkpoint import TrainState
 from sigmaview.train.feed import Feed
+from sigmaview.train.hooks import Hooks, OnEpoch, OnLog
 from sigmaview.train.loop import Trainer, check_can_train
 from sigmaview.train.workspace import Workspace, open_workspace
 
@@ -41,6 +42,8 @@ def fit(
     resume: bool = False,
     overwrite: bool = False,
     deadline: float = math.inf,
+    on_log: OnLog | None = None,
+    on_epoch: OnEpoch | None = None,
     **settings: Any,
 ) -> Model:
     """Learn from `images`, and save the model in the folder `out` if one is given.
@@ -49,7 +52,9 @@ def fit(
     `settings` change the `recipe`. They are fields of `Config`, such as `loss="vicreg"` or `views={"rotate": True}`.
     `region` is a mask image: white is inspected, and black ignored.
     Past `deadline`, a time of `time.monotonic`, training saves its state and raises `errors.Interrupted`.
+    `on_log` gets each line of the training log. `on_epoch` gets the network and the epoch, and may return numbers to log.
     """
+    hooks = Hooks(on_log, on_epoch, deadline)
     config, device = make_config(recipe, settings), find_device(device)
     with isolated(config, device), process_group(device), open_workspace(out, resume, overwrite) as workspace:
         source, mask = open_images(images, prefer="train"), read_region(region, config)
@@ -69,13 +74,13 @@ def fit(
         )
         split = on_first(lambda: split_images(pool, config))
         on_first(workspace.begin)
-        train_backbone(network, pool, split, state, workspace, deadline)
+        train_backbone(network, pool, split, state, workspace, hooks)
 
         def finish() -> Model:
             detectors = build_detectors(config)
             extracted = Extracted(build_extractor(network, config, detail, mask), pool, split, detectors.values())
             spectrum = steps.checked_spectrum(extracted)
-            train_heads(extracted, state, workspace, deadline)
+            train_heads(extracted, state, workspace, hooks)
             detectors, calibrations = steps.fit_and_calibrate(detectors, extracted, side)
             scorer = steps.assemble(extracted, detectors, calibrations, spectrum, state.data_fingerprint)
             remember_origin(scorer.record.model_id, source.location)
@@ -100,20 +105,20 @@ def isolated(config: Config, device: torch.device) -> Iterator[None]:
 
 
 def train_backbone(
-    network: Network, pool: ImagePool, split: Split, state: TrainState, workspace: Workspace, deadline: float
+    network: Network, pool: ImagePool, split: Split, state: TrainState, workspace: Workspace, hooks: Hooks
 ) -> None:
     """A backbone that learns trains together with the paper's heads."""
     config, device = state.config, next(network.parameters()).device
     if not config.frozen:
         feed = Feed(pool, np.flatnonzero(split.training), config, device)
-        Trainer(network, feed, state, workspace.folder).run(deadline)
+        Trainer(network, feed, state, workspace.folder, hooks).run()
 
 
-def train_heads(extracted: Extracted, state: TrainState, workspace: Workspace, deadline: float) -> None:
+def train_heads(extracted: Extracted, state: TrainState, workspace: Workspace, hooks: Hooks) -> None:
     """Train the uncertainty head, and behind a frozen backbone the paper's, on features of images and their views."""
     extractor, altered = extracted.extractor, extracted.split.altered
     if state.config.frozen and altered.sum() > 1:
         pairs = torch.stack([extracted.of(altered).need("pooled"), extracted.viewed.need("pooled")], dim=1)
         feed = Feed(extracted.pool, np.flatnonzero(altered), state.config, extractor.device, ready=pairs)
-        Trainer(extractor.network, feed, state, workspace.folder).run(deadline)
+        Trainer(extractor.network, feed, state, workspace.folder, hooks).run()
     steps.train_uncertainty(extracted)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sigmaview.config import Config
 from sigmaview.losses.barlow import BarlowTwinsLoss
-from sigmaview.losses.priors import MixturePrior, NormalPrior
+from sigmaview.losses.priors import MixturePrior, NormalPrior, SampledNormalPrior
 from sigmaview.losses.vicreg import VICRegLoss
 from sigmaview.nn.network import Projection
 
@@ -20,7 +20,8 @@ class Objective(nn.Module):
         self.beta = config.kl_weight
         width = config.posterior_width if config.space == "h" else config.projector_width
         mixture = config.prior == "mixture" and config.space != "none"
-        self.prior = MixturePrior(width, config.components) if mixture else NormalPrior()
+        normal = SampledNormalPrior() if config.is_clamped else NormalPrior()
+        self.prior = MixturePrior(width, config.components) if mixture else normal
 
     def forward(self, views: Projection) -> dict[str, Tensor]:
         """Return `loss` and its terms. With more than two views, every pair counts equally."""

@@ -1,6 +1,6 @@
 """KL(posterior || prior), summed over the dimensions and averaged over everything else.
 
-Both priors take the posterior's `mean` and `sigma`, [..., N, D], and its `draws`, [..., K, N, D].
+The priors take the posterior's `mean` and `sigma`, [..., N, D], and its `draws`, [..., K, N, D].
 """
 
 import math
@@ -14,6 +14,13 @@ class NormalPrior(nn.Module):
 
     def forward(self, mean: Tensor, sigma: Tensor, draws: Tensor | None = None) -> Tensor:
         return (0.5 * (mean.square() + sigma.square() - 1) - sigma.log()).sum(dim=-1).mean()
+
+
+class SampledNormalPrior(nn.Module):
+    """N(0, I), with the cross-entropy estimated from the draws."""
+
+    def forward(self, mean: Tensor, sigma: Tensor, draws: Tensor) -> Tensor:
+        return 0.5 * draws.square().sum(dim=-1).mean() - (sigma.log() + 0.5).sum(dim=-1).mean()
 
 
 class MixturePrior(nn.Module):

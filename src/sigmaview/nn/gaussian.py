@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sigmaview.kernels.matmul import Linear
 
-MIN_SIGMA, MAX_SIGMA = 0.01, 5.0
+MIN_SIGMA, MAX_SIGMA, MAX_MEAN = 0.01, 5.0, 20.0
 _LOW, _SPAN = math.log(MIN_SIGMA), math.log(MAX_SIGMA / MIN_SIGMA)
 
 
@@ -37,6 +37,21 @@ class GaussianHead(nn.Module):
             # The factor gives log(sigma^2) a slope of 1 in the middle of its range.
             place = torch.sigmoid(self.log_variance(features) * (2 / _SPAN))
             return Gaussian(self.mean(features), torch.exp(_LOW + _SPAN * place))
+
+
+class ClampedGaussianHead(nn.Module):
+    """The authors' form: both maps are clamped, and sigma starts near 1."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.mean = Linear(inputs, width)
+        self.log_variance = Linear(inputs, width)
+
+    def forward(self, features: Tensor) -> Gaussian:
+        with torch.autocast(features.device.type, enabled=False):
+            features = features.to(self.mean.weight.dtype)
+            log_sigma = (self.log_variance(features) / 2).clamp(_LOW, _LOW + _SPAN)
+            return Gaussian(self.mean(features).clamp(-MAX_MEAN, MAX_MEAN), log_sigma.exp())
 
 
 def share_near_bounds(sigma: Tensor) -> Tensor:

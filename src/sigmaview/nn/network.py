@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sigmaview.config import Config
 from sigmaview.kernels.matmul import Linear
 from sigmaview.nn.backbones import build_backbone
-from sigmaview.nn.gaussian import Gaussian, GaussianHead
+from sigmaview.nn.gaussian import ClampedGaussianHead, Gaussian, GaussianHead
 from sigmaview.nn.projector import hidden_layers
 from sigmaview.runtime.device import at_least_float32
 
@@ -34,12 +34,15 @@ class Network(nn.Module):
         self.noise_width = {"h": config.posterior_width, "z": config.projector_width, "none": 0}[config.space]
 
         inputs = config.posterior_width if config.space == "h" else self.backbone.width
-        self.projector = hidden_layers(inputs, config.projector_width, config.projector_layers - 1)
+        # The clamped head's last hidden layer is linear.
+        self.projector = hidden_layers(inputs, config.projector_width, config.projector_layers - 1 - config.is_clamped)
         last = config.projector_width if len(self.projector) else inputs
-        if config.space != "z":
+        if config.space != "z" or config.is_clamped:
             self.projector.append(Linear(last, config.projector_width, bias=False))
+            last = config.projector_width
         if config.space != "none":
-            self.gaussian = GaussianHead(last if config.space == "z" else self.backbone.width, self.noise_width)
+            head = ClampedGaussianHead if config.is_clamped else GaussianHead
+            self.gaussian = head(last if config.space == "z" else self.backbone.width, self.noise_width)
         self.turn_head = nn.Linear(self.backbone.width, 4) if config.turn_weight else None
 
     def forward(self, images: Tensor) -> Tensor:

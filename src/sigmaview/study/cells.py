@@ -55,6 +55,8 @@ def _cell(config: Config, train_digest: str) -> Cell:
     defaults = flatten(Config())
     unused = {name: defaults[name] for name in ("beta", "prior", "draws")}
     config = with_settings(config, unused if config.space == "none" else {"beta": config.kl_weight})
+    if config.space != "z":
+        config = with_settings(config, {"z_head": defaults["z_head"]})
     if config.size:  # the cell must name the size that it is trained at
         config = with_settings(config, {"size": _usable_size(config.backbone, config.size)})
     flat = flatten(config)

@@ -28,6 +28,7 @@ class Study:
     include: list[str] = field(default_factory=list)  # shipped studies whose grids are added
     limits: dict[str, Count] = field(default_factory=dict)
     evaluations: dict[str, Settings] = field(default_factory=dict)
+    evaluate_every: Count | None = None  # epochs
     tables: list[Literal[1, 2, 3, 4, 5, 6, 7, 8, 9]] = field(default_factory=list)
     figures: list[Literal[3, 4, 5, 6, 7, 8]] = field(default_factory=list)
 
@@ -49,15 +50,15 @@ def read_study(name: str) -> Study:
 
 
 def with_overrides(study: Study, overrides: Mapping[str, Any]) -> tuple[Study, Settings]:
-    """Apply `seeds`, `recipe` and the evaluations' options. Return the rest, which are settings of every cell."""
+    """Apply the study's own fields and the evaluations' options. Return the rest, which are settings of every cell."""
     fields, settings = dataclasses.asdict(study), {}
     for key, value in flatten(overrides).items():
         target, _, option = key.partition(".")
         evaluations = [each for name, each in fields["evaluations"].items() if target in (name, each.get("kind"))]
         if key in ("seeds", "seed"):
             fields["seeds"] = list(value) if isinstance(value, list | tuple) else [value]
-        elif key == "recipe":
-            fields["recipe"] = value
+        elif key in ("recipe", "evaluate_every"):
+            fields[key] = value
         elif option and evaluations:
             for evaluation in evaluations:
                 evaluation[option] = value

@@ -15,12 +15,14 @@ from sigmaview.config import flatten
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.evaluate.bench import MEASURES, Bench
 from sigmaview.jobs.fit import fit
+from sigmaview.jobs.reading import with_sizes
 from sigmaview.kernels.precision import uses_bf16
 from sigmaview.model import Model, load
 from sigmaview.model.store import is_model
 from sigmaview.runtime.console import note
 from sigmaview.runtime.device import describe_hardware, find_device
 from sigmaview.study.cells import Cell, cells_of, short_digest
+from sigmaview.study.curves import Watcher, curves_in
 from sigmaview.study.definition import read_study, with_overrides
 from sigmaview.study.evaluations import Evaluation, evaluations_of, known_roles, possible
 from sigmaview.study.results import AXES, MODELS, PLANS, RESULTS, Record, read_record, write_record
@@ -73,7 +75,7 @@ def run_study(
         for place, job in enumerate(waiting, len(jobs) - len(waiting) + 1):
             if time.monotonic() < deadline:
                 note(f"Cell {place} of {len(jobs)}: {job.cell.key}")
-                job.run(deadline)
+                job.run(deadline, study.evaluate_every)
     except Interrupted as stop:
         if stop.signal_number:
             raise Interrupted("The study has stopped. The same command continues it.", stop.signal_number) from None
@@ -102,9 +104,9 @@ class _Job:
     def pending(self) -> bool:
         return not self.trained or bool(self.missing())
 
-    def run(self, deadline: float) -> None:
+    def run(self, deadline: float, every: int | None) -> None:
         cell, sets = self.cell, self.roles.sets
-        model = self._model(deadline)
+        model = self._model(deadline, every)
         if not self.trained:
             self.result, self.trained = self._facts(model) | {"evaluations": self.result["evaluations"]}, True
             write_record(self.path, self.result)
@@ -124,7 +126,7 @@ class _Job:
             self.result["evaluations"][protocol["id"]] = protocol | {"seconds": seconds, "result": outcome}
             write_record(self.path, self.result)
 
-    def _model(self, deadline: float) -> Model:
+    def _model(self, deadline: float, every: int | None) -> Model:
         """The cell's key holds a digest of the images, so a run may resume on a copy of them with other file times."""
         folder, images = self.out / MODELS / (self.cell.key + "-mine" * self.mine), self.roles.sets["train"]
         if is_model(folder):
@@ -132,7 +134,8 @@ class _Job:
         if (checkpoint := partial_folder(folder.resolve()) / CHECKPOINT).exists():
             adopt_images(checkpoint, images.fingerprint())
         settings: Record = flatten(self.cell.config) | {"mine": self.mine}
-        return fit(images, folder, device=self.device, resume=True, deadline=deadline, **settings)
+        watcher = Watcher(self.roles, with_sizes(self.cell.config, images), every) if every else None
+        return fit(images, folder, device=self.device, resume=True, deadline=deadline, on_epoch=watcher, **settings)
 
     def _facts(self, model: Model) -> Record:
         versions = {name: importlib.metadata.version(name) for name in ("sigmaview", "torch", "timm")}
@@ -143,5 +146,6 @@ class _Job:
             "train": self.roles.facts["train"],
             "hardware": describe_hardware(self.device, uses_bf16(self.device, self.cell.config.precision)),
             "versions": versions | {"python": platform.python_version()},
-            "training": model.metrics[-1] if model.metrics else {},
+            "training": {name: value for line in model.metrics[-1:] for name, value in line.items() if "/" not in name},
+            "curves": curves_in(model.metrics),
         }

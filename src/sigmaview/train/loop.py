@@ -22,6 +22,7 @@ from sigmaview.train.acceleration import accelerate
 from sigmaview.train.checkpoint import CHECKPOINT, TrainState, load_checkpoint, save_checkpoint
 from sigmaview.train.distributed import agree, own_share
 from sigmaview.train.feed import Feed
+from sigmaview.train.hooks import Hooks
 from sigmaview.train.learner import Learner
 from sigmaview.train.metrics import MetricsLog, effective_rank, singular_values
 from sigmaview.train.mine import VIEW_SIDE, InformationMeter
@@ -39,9 +40,9 @@ def check_can_train(config: Config, device: torch.device) -> None:
 
 
 class Trainer:
-    def __init__(self, network: Network, feed: Feed, state: TrainState, folder: Path) -> None:
+    def __init__(self, network: Network, feed: Feed, state: TrainState, folder: Path, hooks: Hooks) -> None:
         config, device = state.config, feed.device
-        self.feed, self.state, self.folder, self.network = feed, state, folder, network
+        self.feed, self.state, self.folder, self.network, self.hooks = feed, state, folder, network, hooks
         learner = Learner(network, config, uses_bf16(device, config.precision))
         learner.to(device, memory_format=memory_format(device)).train()  # type: ignore[call-overload]
         self.step = Step(learner, config, device)
@@ -59,8 +60,8 @@ class Trainer:
         if state.step:
             load_checkpoint(folder / CHECKPOINT, self.saved, self.optimisers)
 
-    def run(self, deadline: float = float("inf")) -> None:
-        """Train to the last step. A signal, or the monotonic `deadline`, saves the state and raises Interrupted."""
+    def run(self) -> None:
+        """Train to the last step. A signal, or the deadline, saves the state and raises Interrupted."""
         config, feed, first = self.state.config, self.feed, self.state.step
         advance = accelerate(self.step, config)
         warmup = min(round(config.warmup_epochs * feed.steps_an_epoch), feed.total_steps // 2)
@@ -85,12 +86,17 @@ class Trainer:
                             seconds=time.monotonic() - self.began,
                             lr=config.lr * share,
                             effective_rank=effective_rank(singular_values(observed.embedding)),
+                            **(self.hooks.measure(self.network, done // feed.steps_an_epoch) if epoch_ended else {}),
                         )
+                        if self.hooks.on_log:
+                            self.hooks.on_log(dict(line))
                         bar.set_postfix_str(f"epoch {line['epoch']:.0f}, loss {line['loss']:.4g}", refresh=False)
                 bar.update(size)
 
                 now, last = time.monotonic(), done == feed.total_steps
-                stop, due = agree(bool(signals) or now > deadline, now - saved_at >= config.checkpoint_seconds)
+                stop, due = agree(
+                    bool(signals) or now > self.hooks.deadline, now - saved_at >= config.checkpoint_seconds
+                )
                 # Reading the count waits for the device, so it is done only now and then.
                 checking = last or done % MAX_BAD_IN_A_ROW == 0
                 diverged = checking and self.step.bad_in_a_row.item() >= min(MAX_BAD_IN_A_ROW, done)
