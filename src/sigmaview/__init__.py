@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["Model", "SigmaviewError", "audit", "evaluate", "fit", "load"]
 
 _MODULE_OF = {"Model": "model", "load": "model", "fit": "jobs.fit", "audit": "jobs.audit"}
-_SUBMODULES = {"config", "data", "detect", "evaluate", "losses", "nn", "views"}
+_SUBMODULES = {"config", "data", "detect", "evaluate", "losses", "nn", "sklearn", "views"}
 
 
 def __getattr__(name: str) -> Any:

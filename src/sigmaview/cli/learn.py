@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import sigmaview
-from sigmaview.cli.common import Device, FalseAlarms, ImagesArgument, Json, Overwrite, parse_settings, show
+from sigmaview.cli.common import Device, ImagesArgument, Json, Overwrite, parse_settings, show
 from sigmaview.runtime.allocator import keeping_freed_memory
 
 Recipe = Annotated[str, typer.Option(help="adapt, tune, scratch, paper-cifar10, paper-imagenet, or a TOML file.")]
@@ -76,7 +76,11 @@ def fit(
 def audit(
     images: ImagesArgument,
     out: Annotated[Path, typer.Option("-o", "--out", help="The folder to write.")],
-    false_alarms: FalseAlarms = 0.05,
+    against: Annotated[str | None, typer.Option(help="A second set, in which a copy of an image is a leak.")] = None,
+    model: Annotated[Path | None, typer.Option(help="A model of your own, to describe the images with.")] = None,
+    false_alarms: Annotated[
+        float | None, typer.Option(help="Call this share foreign, not those that stand apart.")
+    ] = None,
     recipe: Recipe = "adapt",
     backbone: Backbone = None,
     size: Size = None,
@@ -85,16 +89,30 @@ def audit(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Find the strangest, the most uncertain and the near-duplicate images of one folder."""
+    """Find the foreign, spoilt, repeated and wrongly labelled images of a set, and write a manifest of the rest."""
     chosen = _given(assignments, recipe=recipe, backbone=backbone, size=size)
-    found = sigmaview.audit(images, out, false_alarms=false_alarms, device=device, overwrite=overwrite, **chosen)
+    found = sigmaview.audit(
+        images,
+        out,
+        against=against,
+        model=model,
+        false_alarms=false_alarms,
+        device=device,
+        overwrite=overwrite,
+        **chosen,
+    )
     ids = found.scores["id"]
     result = {
         "strangest": ids[found.strangest[:100]].tolist(),
         "uncertain": ids[found.uncertain[:100]].tolist(),
         "duplicates": [ids[rows].tolist() for rows in found.duplicates],
+        "findings": {name: ids[rows].tolist() for name, rows in found.findings.items()},
     }
-    show(result, as_json, [*found.summary, f"Open {out / 'report.html'} to see them."])
+    show(
+        result,
+        as_json,
+        [*found.summary, f"Open {out / 'report.html'} to review them. {out / 'clean.csv'} lists the rest."],
+    )
 
 
 def settings(recipe: Recipe = "adapt", as_json: Json = False) -> None:

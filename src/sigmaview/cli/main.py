@@ -20,8 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-COMMANDS: list[Callable[..., None]] = [learn.demo, learn.fit, use.score, use.embed, learn.audit, use.calibrate]
-COMMANDS += [use.update, use.undo, serve.serve, use.export, use.info, learn.settings]
+COMMANDS: list[Callable[..., None]] = [learn.demo, learn.fit, use.score, use.embed, learn.audit, use.similar]
+COMMANDS += [use.calibrate, use.update, use.undo, serve.serve, use.export, use.info, learn.settings]
 for command in COMMANDS:
     app.command()(command)
 app.add_typer(evaluate.app, name="eval")

@@ -70,6 +70,38 @@ def embed(
     show({"images": count, "embedding_width": model.network.width}, as_json, [f"Wrote {count:,} rows to {out}."])
 
 
+def similar(
+    folder: ModelArgument,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="The images to find the likes of.")],
+    among: Annotated[str, typer.Option("--in", help="Images, or a file that `embed` wrote with this model.")],
+    count: Annotated[int, typer.Option("-k", "--count", help="How many to list for each.")] = 10,
+    out: Annotated[Path | None, typer.Option("-o", "--out", help="A .csv file to write too.")] = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """List the images that are most like the given ones."""
+    from sigmaview.data.sources.joined import open_several
+    from sigmaview.jobs.outputs import check_outputs, writing
+    from sigmaview.jobs.result_files import write_columns
+    from sigmaview.model.results import as_rows
+
+    source = open_several(images)
+    if out and out.exists() and Path(among).exists() and out.samefile(among):
+        raise sigmaview.SigmaviewError(
+            f"{out} is part of the input, and writing would destroy it. Choose another name."
+        )
+    check_outputs({out: (".csv",)} if out else {}, [source], overwrite)
+    found = sigmaview.load(folder, device).similar(source, among, count)
+    if out:
+        with writing(out) as (scratch,):
+            write_columns([found], scratch, ".csv")
+    rows, lines = as_rows(found), []
+    for row in rows:
+        lines += [f"Like {row['query']}:"] * (row["rank"] == 1) + [f"  {row['similarity']:.3f}  {row['id']}"]
+    show({"similar": rows}, as_json, lines)
+
+
 def calibrate(
     folder: ModelArgument,
     images: ImagesArgument,

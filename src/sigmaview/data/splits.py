@@ -106,6 +106,14 @@ def _linked(pairs: list[tuple[float, int, int]], groups: Sequence[str] | None, c
     return np.unique([find(row) for row in range(len(leader))], return_inverse=True)[1]
 
 
+def components(count: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Number the sets of rows that these pairs link."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    return connected_components(coo_array((np.ones(len(one)), (one, other)), shape=(count, count)), directed=False)[1]
+
+
 def hold_out(items: np.ndarray, seeds: np.ndarray, wanted: int, fewest: int) -> np.ndarray:
     """Return a mask of about `wanted` images: whole items, taken in the order of the seeds."""
     sizes = np.bincount(items)

@@ -11,6 +11,7 @@ from sigmaview.kernels.search import nearest
 RIDGE = 0.5
 STATISTICS_WEIGHT = 0.25
 SMALLEST_SQUARED_ERROR = 1e-2
+BLANK_UNCERTAINTY = 2**0.5  # the distance between two unrelated unit vectors
 
 
 class UncertaintyHead(nn.Module):

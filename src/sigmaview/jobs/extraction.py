@@ -20,12 +20,9 @@ from sigmaview.model.extractor import HEAD_INPUTS, PATCHES, FeatureExtractor, ti
 from sigmaview.runtime.console import progress
 from sigmaview.runtime.device import CPU
 from sigmaview.runtime.tensor_files import packed
-from sigmaview.views import Views
-from sigmaview.views.degrade import DEGRADATIONS
+from sigmaview.views import Views, degrade
 
 SPOOLED_BYTES = 2**26
-# Occlusion stays out of training, so that it can test whether the uncertainty generalises.
-TRAINED_DEGRADATIONS = ("blur", "noise", "crop")
 
 
 class Extracted:
@@ -58,7 +55,7 @@ class Extracted:
                 overview = extractor.overview(images)
                 small = (255 * overview).round().byte().permute(0, 2, 3, 1)
                 viewed.append(extractor(views.one(small, pool.aspect[batch]), HEAD_INPUTS).to(CPU))
-                degraded.append(extractor(_degraded(overview), ["statistics"]).to(CPU))
+                degraded.append(extractor(degrade.degraded(overview), ["statistics"]).to(CPU))
             rows.append(batch)
             kept.append(_with_few_patches(features.only(to_fit), patches_each))
             sums.append(extractor.checksums(pixels).cpu())
@@ -105,16 +102,6 @@ class Extracted:
                     yield rows[readable], torch.from_numpy(pixels[readable]).to(self.extractor.device)
                 bar.update(len(rows))
         note_unreadable(faults)
-
-
-def _degraded(images: Tensor) -> Tensor:
-    images = images.clone()
-    kinds, strengths = torch.randint(len(TRAINED_DEGRADATIONS), (len(images),)), torch.rand(len(images))
-    for kind, name in enumerate(TRAINED_DEGRADATIONS):
-        if (chosen := kinds == kind).any():
-            strength = strengths[chosen].to(images.device)
-            images[chosen] = DEGRADATIONS[name](images[chosen], strength, torch.default_generator)
-    return images
 
 
 def _with_few_patches(features: Features, count: int) -> Features:

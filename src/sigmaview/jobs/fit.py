@@ -52,7 +52,7 @@ def fit(
     `settings` change the `recipe`. They are fields of `Config`, such as `loss="vicreg"` or `views={"rotate": True}`.
     `region` is a mask image: white is inspected, and black ignored.
     Past `deadline`, a time of `time.monotonic`, training saves its state and raises `errors.Interrupted`.
-    `on_log` gets each line of the training log. `on_epoch` gets the network and the epoch, and may return numbers to log.
+    `on_log` gets each line of the training log. `on_epoch` gets the network and the epoch, and may add to that line.
     """
     hooks = Hooks(on_log, on_epoch, deadline)
     config, device = make_config(recipe, settings), find_device(device)

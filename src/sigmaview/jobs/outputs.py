@@ -13,7 +13,11 @@ from sigmaview.errors import SigmaviewError
 from sigmaview.model.export import VERDICT
 from sigmaview.runtime.files import replacing_together
 
-CSV_HEADERS = re.compile(rb"id,score,p_value,foreign,uncertainty,status(,reason(,box_[a-z]+){0,4})?|set,id,status")
+CSV_HEADERS = re.compile(
+    rb"id,score,p_value,foreign,uncertainty,status(,reason(,box_[a-z]+){0,4})?"
+    rb"(,findings,path,label,suggested_label,label_error,unclear)?"
+    rb"|set,id,status(,keep,why,label,labels_differ)?|id,against_id,label,against_label|query,rank,id,similarity"
+)
 JSON_ROW = re.compile(rb'{"id": ".*", "score": \S+, "p_value": \S+, "foreign": .*"box_bottom": \S+}$')
 PAGE_MARK, ONNX_MARK = b'<p class="muted">sigmaview report</p>', VERDICT.encode()
 MARK_WITHIN = 2**16  # bytes of the start of a page, or of the end of an ONNX file

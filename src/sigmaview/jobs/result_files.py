@@ -5,8 +5,9 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -15,13 +16,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sigmaview.model.results import Columns, as_rows
+from sigmaview.model.similar import SIGNATURE
 
 ROW_GROUP = 4096
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_columns(parts: Iterable[Columns], path: Path, suffix: str) -> None:
-    writers = {".csv": _write_csv, ".jsonl": _write_jsonl, ".parquet": _write_parquet, ".npz": _write_npz}
+def write_columns(parts: Iterable[Columns], path: Path, suffix: str, signature: str = "") -> None:
+    """Parquet and .npz files record the `signature` of the extractor that made their embeddings."""
+    writers: dict[str, Callable[[Iterable[Columns], Path], None]] = {
+        ".csv": _write_csv,
+        ".jsonl": _write_jsonl,
+        ".parquet": partial(_write_parquet, signature=signature),
+        ".npz": partial(_write_npz, signature=signature),
+    }
     writers[suffix.lower()](parts, path)
 
 
@@ -60,10 +68,12 @@ def _as_arrow(values: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
 
 
-def _write_parquet(parts: Iterable[Columns], path: Path) -> None:
+def _write_parquet(parts: Iterable[Columns], path: Path, signature: str) -> None:
     tables = (pa.table({name: _as_arrow(values) for name, values in part.items()}) for part in parts)
     waiting = [next(tables)]
-    with pq.ParquetWriter(path, waiting[0].schema, use_dictionary=["status"]) as writer:
+    with pq.ParquetWriter(
+        path, waiting[0].schema.with_metadata({SIGNATURE: signature}), use_dictionary=["status"]
+    ) as writer:
         for table in tables:
             if sum(map(len, waiting)) >= ROW_GROUP:
                 writer.write_table(pa.concat_tables(waiting))
@@ -72,7 +82,7 @@ def _write_parquet(parts: Iterable[Columns], path: Path) -> None:
         writer.write_table(pa.concat_tables(waiting))
 
 
-def _write_npz(parts: Iterable[Columns], path: Path) -> None:
+def _write_npz(parts: Iterable[Columns], path: Path, signature: str) -> None:
     """A zip is written one member at a time, so each numeric column is first collected in a temporary file."""
     with ExitStack() as stack:
         texts: dict[str, list[str]] = {}
@@ -86,6 +96,7 @@ def _write_npz(parts: Iterable[Columns], path: Path) -> None:
                     spools[name], first[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent)), values
                 spools[name].write(values.tobytes())
         archive = stack.enter_context(zipfile.ZipFile(path, "w"))
+        archive.comment = signature.encode()
         for name, column in texts.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.array(column))

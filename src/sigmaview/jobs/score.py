@@ -28,7 +28,7 @@ def embed_to_file(scorer: Scorer, source: ImageSource, out: Path, overwrite: boo
     parts = map(columns, scorer.run(source, wanted))
     if rank() == 0:
         with writing(out) as (scratch,):
-            write_columns(parts, scratch, out.suffix)
+            write_columns(parts, scratch, out.suffix, scorer.extractor.signature())
     deque(parts, maxlen=0)  # the other processes take part in each batch, and write nothing
 
 

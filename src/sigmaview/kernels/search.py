@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from sigmaview.kernels.matmul import inner_products
 
 QUERY_CHUNK, BANK_CHUNK, PATCH_BANK_CHUNK = 512, 16_384, 4096
 EXCLUDED = -1e6
+EXACT_UP_TO, CLUSTER_SIZE, CLUSTERS_SEARCHED = 12_000, 1000, 6
 
 
 def nearest(
@@ -28,6 +30,25 @@ def nearest(
         distances.append((1 - best).clamp(max=2))
         rows.append(torch.cat([top.indices + at * BANK_CHUNK for at, top in enumerate(tops)], dim=1).gather(1, places))
     return torch.cat(distances), torch.cat(rows)
+
+
+def neighbour_graph(vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`nearest` among the vectors themselves, in linear time: in a large set, each searches only a few clusters."""
+    own, count = torch.arange(len(vectors)), min(count, len(vectors) - 1)
+    if len(vectors) <= EXACT_UP_TO:
+        return nearest(vectors, vectors, count, own, own)
+    sample = vectors[sample_rows(len(vectors), len(vectors) // 16)]
+    centres = sample[: len(vectors) // CLUSTER_SIZE]
+    for _ in range(4):  # k-means
+        centres = normalize(centres.index_add(0, nearest(sample, centres, 1)[1][:, 0], sample))
+    searched = nearest(vectors, centres, CLUSTERS_SEARCHED)[1]
+    distances, rows = torch.full((*searched.shape, count), 3.0), own[:, None, None].repeat(1, searched.shape[1], count)
+    for cluster in searched[:, 0].unique().tolist():
+        members, (queries, turn) = own[searched[:, 0] == cluster], (searched == cluster).nonzero(as_tuple=True)
+        found, places = nearest(vectors[queries], vectors[members], count, queries, members)
+        distances[queries, turn, : found.shape[1]], rows[queries, turn, : found.shape[1]] = found, members[places]
+    best, places = distances.flatten(1).topk(count, largest=False)
+    return best, rows.flatten(1).gather(1, places)
 
 
 def best_match(

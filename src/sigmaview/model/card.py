@@ -1,6 +1,8 @@
 """A model's facts, for `info` and for the card in its folder."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from html import escape
 from typing import Any
 
 from sigmaview.config import LOSS_NAMES, SPACE_NAMES, flatten
@@ -55,6 +57,12 @@ def _describe(spectrum: Spectrum) -> str:
         "apart. Unless the images differ in only one way, train for longer, or lower lr or beta."
     )
     return rank + warning * (spectrum.top_share >= DOMINANT_SHARE)
+
+
+def as_html(title: str, sentences: Sequence[str], rows: Mapping[str, object]) -> str:
+    """A short view for a notebook."""
+    cells = "".join(f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows.items())
+    return f"<b>{escape(title)}</b>{''.join(f'<p>{escape(each)}</p>' for each in sentences)}<table>{cells}</table>"
 
 
 def facts(scorer: Scorer) -> dict[str, Any]:

@@ -16,12 +16,13 @@ from torch.nn import functional
 from sigmaview.config import STRICT, Config, Weight
 from sigmaview.detect import Features
 from sigmaview.detect.neighbours import DISTANCE_FLOOR
-from sigmaview.detect.uncertainty import UncertaintyHead
+from sigmaview.detect.uncertainty import BLANK_UNCERTAINTY, UncertaintyHead
 from sigmaview.kernels.packed import for_inference, weights_state
 from sigmaview.kernels.precision import uses_bf16
 from sigmaview.nn import Network
 from sigmaview.nn.backbones import TimmBackbone
 from sigmaview.runtime.device import autocast, is_eager_cpu, memory_format, true_float32
+from sigmaview.runtime.tensor_files import checksum
 from sigmaview.views import to_unit_range
 from sigmaview.views.geometry import resize
 
@@ -122,6 +123,12 @@ class FeatureExtractor(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_copies": {}}  # packed weights can be neither copied nor pickled
 
+    def signature(self) -> str:
+        """Extractors with the same signature give the same embeddings."""
+        parts = [self.network.backbone, *([self.network.gaussian] if self.network.embeds_mean else [])]
+        tensors = nn.ModuleList(parts).state_dict() | {"region": self.region}
+        return checksum({name: each.cpu() for name, each in tensors.items()}, f"{self.config.side} {self.frame}")
+
     def checksums(self, pixels: Tensor) -> Tensor:
         """Return one int64 for each frame, using only operators that ONNX has. A large frame is sampled."""
         flat = (pixels[:, ::4, ::4] if self.definition.detail else pixels).flatten(1)
@@ -181,8 +188,8 @@ class FeatureExtractor(nn.Module):
         if "uncertainty" in wanted:
             predicted = self.uncertainty(features.embedding, features.need("statistics"))
             blank = features.need("contrast") < self.definition.blank_below
-            # Two unrelated unit vectors lie the root of 2 apart.
-            features = replace(features, uncertainty=torch.where(blank, predicted.clamp(min=2**0.5), predicted))
+            predicted = torch.where(blank, predicted.clamp(min=BLANK_UNCERTAINTY), predicted)
+            features = replace(features, uncertainty=predicted)
         return features
 
     def _from_backbone(self, backbone: Any, images: Tensor, needed: set[str]) -> Features:

@@ -18,6 +18,7 @@ from sigmaview.model.calibrating import calibrated
 from sigmaview.model.places import Place
 from sigmaview.model.results import Columns, Results
 from sigmaview.model.scorer import Scorer
+from sigmaview.model.similar import find_similar
 from sigmaview.model.updating import updated
 from sigmaview.runtime.console import note_once
 from sigmaview.runtime.device import CPU, find_device
@@ -54,8 +55,24 @@ class Model:
     def summary(self) -> list[str]:
         return card.summary_lines(self.scorer)
 
+    def __repr__(self) -> str:
+        return "\n".join(self.summary())
+
+    def _repr_html_(self) -> str:
+        return card.as_html("sigmaview model", self.summary(), {"folder": self.folder or "not saved"})
+
     def embed(self, images: Images) -> np.ndarray:
         return np.concatenate([part.spread(part.features.embedding) for part in self.scorer.run(open_images(images))])
+
+    def embed_table(self, images: Images) -> Columns:
+        """Return the arrays `id`, `embedding`, `uncertainty` and `status`, which go straight into a DataFrame."""
+        found = Results.join(list(self.scorer.run(open_images(images), ["uncertainty"])))
+        vectors = np.fromiter(found.spread(found.features.embedding), object, len(found.ids))
+        return found.columns(embedding=vectors, uncertainty=found.spread(found.features.uncertainty))
+
+    def similar(self, images: Images, among: Images, count: int = 10) -> Columns:
+        """Return the arrays `query`, `rank`, `id` and `similarity`. `among` is images, or a file that `embed` wrote."""
+        return find_similar(self.scorer, open_images(images), among, count)
 
     def distribution(self, images: Images) -> Distribution:
         if self.config.space == "none":

@@ -17,6 +17,7 @@ class Neighbour:
 
     id: str
     picture: Picture | None  # None where the image is not at hand
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,17 @@ class Exhibit:
 
     heat: Heat | None
     neighbours: list[Neighbour]
+
+
+@dataclass(frozen=True)
+class Review:
+    """What an audit adds to a report, for a person to act on."""
+
+    findings: dict[str, list[int]]  # rows by the finding's name, in display order
+    unclear: list[int]
+    sets: list[tuple[list[int], str]]  # the rows of copies, and why the first is the one to keep
+    leaks: dict[int, Neighbour]  # each row's copy in the other set
+    manifest: dict[str, Sequence[str]]  # a cell for every row
 
 
 @dataclass(frozen=True)
@@ -37,12 +49,11 @@ class Findings:
     threshold: float
     false_alarms: float
     calibration: Calibration
-    embeddings: np.ndarray  # float32 [n, d]; NaN where the image was unreadable
+    places: np.ndarray  # on the map, float32 [n, 2]; NaN where the image was unreadable
     pictures: dict[int, Picture]
     exhibits: dict[int, Exhibit]  # all in `pictures`
     strangest: list[int]  # rows in display order, flagged or not
     uncertain: list[int]  # likewise
-    duplicates: list[list[int]]  # sets of near-duplicate rows
     labels: Sequence[str] | None = None
     location: str | None = None
-    audit: bool = False  # the images were judged among themselves, so none is known to be normal
+    review: Review | None = None  # in an audit, the images were judged among themselves, so none is known to be normal

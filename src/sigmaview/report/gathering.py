@@ -14,6 +14,7 @@ from sigmaview.model.results import Results
 from sigmaview.model.scorer import Scorer
 from sigmaview.report.findings import Exhibit, Findings, Neighbour
 from sigmaview.report.heat import heat_map
+from sigmaview.report.layout import flatten
 from sigmaview.report.reading import (
     LARGE_SIDE,
     MOST_THUMBNAILS,
@@ -25,9 +26,7 @@ from sigmaview.report.reading import (
 from sigmaview.report.references import find_references, reference_source
 
 MOST_STRANGE, FEWEST_STRANGE, UNCERTAIN, NEIGHBOURS = 60, 12, 12, 3
-# These leave some thumbnails for ordinary images, which the map needs.
-FLAGGED_THUMBNAILS, DUPLICATE_THUMBNAILS = 2000, 300
-FIRST_MEMBERS = 6  # of a set, as in duplicates.js
+FLAGGED_THUMBNAILS = 2000  # this leaves some for ordinary images, which the map needs
 
 
 def gather(
@@ -39,17 +38,15 @@ def gather(
     rate: float,
     detector: str = "default",
     references: Images | None = None,
-    duplicates: Sequence[list[int]] = (),
-    audit: bool = False,
 ) -> Findings:
     calibration, rule = scorer.calibrations[detector], scorer.record.rule
     verdicts = found.verdicts(detector, calibration, rate)
     flagged = verdicts["foreign"] & found.readable
-    strangest = distinct_order(verdicts["score"], duplicates)[: np.clip(flagged.sum(), FEWEST_STRANGE, MOST_STRANGE)]
-    uncertain = distinct_order(verdicts["uncertainty"], duplicates)[:UNCERTAIN]
+    strangest = distinct_order(verdicts["score"])[: np.clip(flagged.sum(), FEWEST_STRANGE, MOST_STRANGE)]
+    uncertain = distinct_order(verdicts["uncertainty"])[:UNCERTAIN]
     shown, room = {*strangest, *uncertain}, large_bytes(len(source)) / 2  # the references get the other half
     large = read_pictures(source, shown, rule, LARGE_SIDE, room)
-    small = set(thumbnail_rows(verdicts["score"], flagged, duplicates)) - shown
+    small = set(thumbnail_rows(verdicts["score"], flagged)) - shown
     local = flagged & (verdicts["reason"] == REASONS["patches"])
     heated = {row: bool(local[row]) for row in strangest}
     return Findings(
@@ -59,32 +56,28 @@ def gather(
         threshold=calibration.threshold(rate),
         false_alarms=rate,
         calibration=calibration,
-        embeddings=found.spread(found.features.embedding),
+        places=flatten(found.spread(found.features.embedding), strangest),
         pictures=large | read_pictures(source, small, rule, THUMBNAIL_SIDE, THUMBNAIL_BYTES),
         exhibits=_exhibits(scorer, source, list(large), heated, reference_source(scorer, references), room),
         strangest=strangest,
         uncertain=uncertain,
-        duplicates=list(duplicates),
         labels=source.labels if len(set(source.labels or ())) > 1 else None,
         location=source.location,
-        audit=audit,
     )
 
 
-def distinct_order(values: np.ndarray, duplicates: Sequence[list[int]]) -> list[int]:
+def distinct_order(values: np.ndarray, duplicates: Sequence[list[int]] = ()) -> list[int]:
     """Return the readable rows, highest first, with one row for each set of duplicates."""
     repeated = {row for rows in duplicates for row in sorted(rows, key=lambda row: -values[row])[1:]}
     order = np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
     return [row for row in order.tolist() if row not in repeated]
 
 
-def thumbnail_rows(scores: np.ndarray, flagged: np.ndarray, duplicates: Sequence[list[int]]) -> list[int]:
-    """Every readable row if there is room. Else the strangest of the flagged, the first sets, and a random sample."""
-    order = np.array(distinct_order(scores, ()), int)
-    members = [row for rows in duplicates[:DUPLICATE_THUMBNAILS] for row in rows[:FIRST_MEMBERS]]
+def thumbnail_rows(scores: np.ndarray, flagged: np.ndarray) -> list[int]:
+    """Every readable row if there is room. Else the strangest of the flagged, and a random sample."""
+    order = np.array(distinct_order(scores), int)
     wanted = [
         *order[flagged[order]][:FLAGGED_THUMBNAILS].tolist(),
-        *members[:DUPLICATE_THUMBNAILS],
         *order[sample_rows(len(order), MOST_THUMBNAILS).numpy()].tolist(),
     ]
     return list(dict.fromkeys(wanted))[:MOST_THUMBNAILS]

@@ -11,26 +11,31 @@ from sigmaview.kernels.search import nearest, sample_rows
 
 SAMPLE_ROWS, ITERATIONS, PERPLEXITY = 1500, 400, 30
 NEIGHBOURS, CHUNK_ROWS = 5, 8192
+MOST_NEW = 0.1
 REACH = 0.15  # a neighbour farther than this from the closest one, on the map, is in another cluster
 
 
-def flatten(embeddings: np.ndarray, first: Sequence[int] = ()) -> np.ndarray:
+def flatten(embeddings: np.ndarray, first: Sequence[int] = (), earlier: np.ndarray | None = None) -> np.ndarray:
     """Return float32 [n, 2] within [-1, 1], on one scale. Non-finite rows give NaN.
 
     The `first` rows join the sample, since a rare image has no true neighbour in a random one.
+    If nearly all rows have `earlier` places, they keep them.
     """
-    places = np.full((len(embeddings), 2), np.nan, np.float32)
+    is_update = earlier is not None and np.isnan(earlier[:, 0]).mean() < MOST_NEW
+    places = np.array(earlier) if is_update else np.full((len(embeddings), 2), np.nan, np.float32)
     finite = np.isfinite(embeddings).all(axis=1)
-    rows = np.flatnonzero(finite)
+    usable = np.isfinite(places[:, 0]) if is_update else finite
+    rows = np.flatnonzero(usable)
     if not len(rows):
         return places
-    wanted = [*(row for row in first if finite[row]), *rows[sample_rows(len(rows), SAMPLE_ROWS).numpy()]]
+    wanted = [*(row for row in first if usable[row]), *rows[sample_rows(len(rows), SAMPLE_ROWS).numpy()]]
     sample = list(dict.fromkeys(wanted))[:SAMPLE_ROWS]
-    # t-SNE would push copies apart.
-    bank, copies = _unit(embeddings[sample]).unique(dim=0, return_inverse=True)
-    anchors = torch.from_numpy(_tsne(bank.numpy()))
-    places[sample] = anchors[copies].numpy()
-    others = np.setdiff1d(rows, sample)
+    bank = _unit(embeddings[sample])
+    if not is_update:
+        distinct, copies = bank.unique(dim=0, return_inverse=True)  # t-SNE would push copies apart
+        places[sample] = _tsne(distinct.numpy())[copies.numpy()]
+    anchors = torch.from_numpy(places[sample])
+    others = np.flatnonzero(finite & np.isnan(places[:, 0]))
     for start in range(0, len(others), CHUNK_ROWS):
         chunk = others[start : start + CHUNK_ROWS]
         places[chunk] = _beside_neighbours(_unit(embeddings[chunk]), bank, anchors).numpy()

@@ -11,12 +11,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from sigmaview.model.results import Columns
 from sigmaview.report.charts import histogram
-from sigmaview.report.findings import Exhibit, Findings
-from sigmaview.report.layout import flatten
+from sigmaview.report.findings import Exhibit, Findings, Neighbour, Review
 from sigmaview.report.pictures import Album, Picture, heat_overlay
 
-SCRIPTS = ("rows.js", "cards.js", "map.js", "table.js", "duplicates.js")  # each may use those before it
+SCRIPTS = ("rows.js", "choices.js", "cards.js", "map.js", "table.js", "review.js")  # each may use those before it
 PLAIN_UP_TO = 1e6  # characters of rows; more are compressed
 
 
@@ -34,10 +34,10 @@ def _packed(values: np.ndarray) -> str:
     return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 
-def _row_data(findings: Findings, flagged: np.ndarray) -> dict[str, Any] | str:
+def _row_data(findings: Findings, flagged: np.ndarray, album: Album) -> dict[str, Any] | str:
     """All that grows with the number of images."""
     scores = findings.scores
-    x, y = flatten(findings.embeddings, findings.strangest).T
+    x, y = findings.places.T
     columns = {name: scores[name] for name in ("score", "p_value", "uncertainty")} | {"x": x, "y": y}
     rows = {
         "ids": scores["id"].tolist(),
@@ -45,10 +45,36 @@ def _row_data(findings: Findings, flagged: np.ndarray) -> dict[str, Any] | str:
         "columns": {name: _packed(values) for name, values in columns.items()},
         "reasons": {row: scores["reason"][row] for row in np.flatnonzero(flagged).tolist()},
         "causes": {row: status for row, status in enumerate(scores["status"]) if status != "ok"},
-        "duplicates": [[int(row) for row in rows] for rows in findings.duplicates],
     }
+    if review := findings.review:
+        named = np.flatnonzero((scores["findings"] != "") & (scores["status"] == "ok")).tolist()
+        reasons = {
+            row: scores["findings"][row].replace("foreign", f"foreign ({scores['reason'][row]})") for row in named
+        }
+        rows |= {"reasons": reasons, "review": _review_data(review, scores, album)}
     text = json.dumps(rows, separators=(",", ":"))
     return rows if len(text) <= PLAIN_UP_TO else base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _review_data(review: Review, scores: Columns, album: Album) -> dict[str, Any]:
+    doubted = [*review.findings["wrong label"], *review.unclear]
+    return {
+        # The browser keeps a person's choices under this, so they outlast an audit that lists the same rows.
+        "key": _digest(json.dumps(review.manifest)),
+        "findings": review.findings | {"unclear": review.unclear},
+        "doubts": {row: [scores["suggested_label"][row], float(scores["label_error"][row])] for row in doubted},
+        "sets": review.sets,
+        "leaks": {row: _neighbour_data(other, album) for row, other in review.leaks.items()},
+        "manifest": review.manifest,
+    }
+
+
+def _neighbour_data(neighbour: Neighbour, album: Album) -> dict[str, Any]:
+    return {
+        "id": neighbour.id,
+        "label": neighbour.label,
+        "picture": neighbour.picture and album.add(neighbour.picture.uri),
+    }
 
 
 def _exhibit_data(exhibit: Exhibit, picture: Picture, album: Album) -> dict[str, Any]:
@@ -56,22 +82,19 @@ def _exhibit_data(exhibit: Exhibit, picture: Picture, album: Album) -> dict[str,
     return {
         "heat": heat and album.add(heat_overlay(heat.grid, picture.size)),
         "remark": heat and heat.remark,
-        "neighbours": [
-            {"id": each.id, "picture": each.picture and album.add(each.picture.uri)} for each in exhibit.neighbours
-        ],
+        "neighbours": [_neighbour_data(each, album) for each in exhibit.neighbours],
     }
 
 
 def _script_data(findings: Findings, flagged: np.ndarray) -> dict[str, Any]:
     album, pictures = Album(), findings.pictures
     return {
-        "rows": _row_data(findings, flagged),
+        "rows": _row_data(findings, flagged, album),
         "pictureOf": {int(row): album.add(picture.uri) for row, picture in pictures.items()},
         "exhibits": {int(row): _exhibit_data(each, pictures[row], album) for row, each in findings.exhibits.items()},
         "pictures": album.uris,
         "strangest": [int(row) for row in findings.strangest],
         "uncertain": [int(row) for row in findings.uncertain],
-        "audit": findings.audit,
         "calibrationImages": findings.calibration.images,
     }
 
@@ -79,9 +102,9 @@ def _script_data(findings: Findings, flagged: np.ndarray) -> dict[str, Any]:
 def write_report(findings: Findings, path: Path) -> None:
     readable = findings.scores["status"] == "ok"
     flagged = findings.scores["foreign"] & readable
-    normal = np.empty(0) if findings.audit else findings.calibration.scores
+    normal = np.empty(0) if findings.review else findings.calibration.scores
     render(
-        "page.html",
+        "audit.html" if findings.review else "page.html",
         path,
         findings=findings,
         counts={"all": len(readable), "readable": int(readable.sum()), "flagged": int(flagged.sum())},

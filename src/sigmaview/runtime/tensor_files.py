@@ -56,7 +56,7 @@ def record_text(record: Any) -> str:
 def packed(tensors: Mapping[str, Tensor], text: str = "") -> bytes:
     """Return the file's content. Python writes it, so that a full disk is an OSError like any other."""
     plain = {name: values.detach().to("cpu", copy=True).contiguous() for name, values in tensors.items()}
-    return save(plain, {"record": text, "crc32": _checksum(plain, text)})
+    return save(plain, {"record": text, "crc32": checksum(plain, text)})
 
 
 def read_text_only(path: Path) -> str:
@@ -69,7 +69,7 @@ def read_with_text(path: Path) -> tuple[dict[str, Tensor], str]:
         # Copied, so that a later change to the file cannot reach a loaded model.
         tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
         text = opened.metadata()["record"]
-        if opened.metadata()["crc32"] != _checksum(tensors, text):
+        if opened.metadata()["crc32"] != checksum(tensors, text):
             raise ValueError("its checksum is wrong")
     return tensors, text
 
@@ -90,7 +90,7 @@ def _opened(path: Path) -> Iterator[Any]:
         yield opened
 
 
-def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
     crc = zlib.crc32(text.encode())
     for name, values in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {values.dtype} {list(values.shape)}".encode(), crc)

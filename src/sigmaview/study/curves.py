@@ -39,7 +39,7 @@ class Watcher:
         if epoch % self.every and epoch not in (1, self.config.epochs):
             return {}
         (train, known), (test, normal) = (self._features(network, role) for role in ("train", "test"))
-        found = {}
+        found: Record = {}
         if has_classes(train) and has_classes(test):
             classes = classes_of(train, test)
             labels, truth = (torch.from_numpy(numbered(source, classes)) for source in (train, test))

@@ -48,3 +48,16 @@ DEGRADATIONS: dict[str, Callable[[Tensor, Tensor, Generator], Tensor]] = {
     "occlusion": occlusion,
     "noise": noise,
 }
+# Occlusion stays out of training, so that it can test whether the uncertainty generalises.
+TRAINED_DEGRADATIONS = ("blur", "noise", "crop")
+
+
+def degraded(images: Tensor) -> Tensor:
+    """Give each image one of the trained degradations, at a random strength."""
+    images = images.clone()
+    kinds, strengths = torch.randint(len(TRAINED_DEGRADATIONS), (len(images),)), torch.rand(len(images))
+    for kind, name in enumerate(TRAINED_DEGRADATIONS):
+        if (chosen := kinds == kind).any():
+            strength = strengths[chosen].to(images.device)
+            images[chosen] = DEGRADATIONS[name](images[chosen], strength, torch.default_generator)
+    return images

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sigmaview.data.decode.encoded import RawImage
 from sigmaview.data.sources.opening import open_images
-from sigmaview.data.sources.source import Fetch, ImageSource, as_text, digest
+from sigmaview.data.sources.source import Fetch, ImageSource, as_text, digest, gathering
 
 
 class Joined(ImageSource):
@@ -33,17 +32,8 @@ class Joined(ImageSource):
         return digest(source.fingerprint() for source in self.sources)
 
     def fetcher(self) -> Fetch:
-        fetchers = [source.fetcher() for source in self.sources]
-
-        def fetch(rows: np.ndarray) -> list[RawImage]:
-            owners = self.starts.searchsorted(rows, "right") - 1
-            raws: dict[int, RawImage] = {}
-            for owner in np.unique(owners).tolist():
-                own = rows[owners == owner]
-                raws |= dict(zip(own.tolist(), fetchers[owner](own - self.starts[owner]), strict=True))
-            return [raws[row] for row in rows.tolist()]
-
-        return fetch
+        owners = np.arange(len(self.sources)).repeat(np.diff(self.starts))
+        return gathering(self.sources, owners, np.arange(len(self)) - self.starts[owners])
 
 
 def open_several(locations: Sequence[str]) -> ImageSource:

@@ -17,6 +17,7 @@ from sigmaview.runtime.files import read_text
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t|"
+_GUARD = re.compile(r"^'(?=[=+@-])")  # what we write to keep a spreadsheet from running a cell
 _FOOTERS = ("total", "```")
 _PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image")
 
@@ -55,7 +56,7 @@ def read_columns(path: Path, path_headers: tuple[str, ...] = _PATH_HEADERS) -> d
         if not name or "\0" in name:
             raise SigmaviewError(f"{path}, line {line}: there is no usable path. Fill it in or delete the line.")
         for column, place in places.items():
-            columns[column].append(cells[place])
+            columns[column].append(cells[place] if column == "path" else _GUARD.sub("", cells[place]))
         check_count(len(columns["path"]), path)
     return columns
 

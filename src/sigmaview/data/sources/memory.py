@@ -75,7 +75,7 @@ class ListSource(ImageSource):
         return super().sample_rows(count if cheap else min(count, _SAMPLED_ENTRIES))
 
     def fingerprint(self) -> str:
-        return digest(part for row in range(len(self)) for part in _content(self._raw_image(row)))
+        return digest(part for row in range(len(self)) for part in content_of(self._raw_image(row)))
 
 
 class HubSource(ListSource):
@@ -98,6 +98,25 @@ class HubSource(ListSource):
         if name not in self.entries.features:
             return None
         return label_texts(self.entries[name], getattr(self.entries.features[name], "names", None))
+
+
+class FrameSource(ListSource):
+    """A pandas DataFrame with a column of paths or of images."""
+
+    def __init__(self, frame: Any) -> None:
+        column = next((name for name in ("path", *IMAGE_COLUMNS) if name in frame.columns), None)
+        if column is None:
+            raise SigmaviewError(
+                "The DataFrame has no column 'path' or 'image'. Rename one, or give that column alone."
+            )
+        super().__init__(frame[column].tolist())
+        self.frame = frame
+
+    def cells(self, name: str) -> Sequence[str] | None:
+        if name not in self.frame.columns:
+            return None
+        column = self.frame[name].convert_dtypes().astype(object)  # whole numbers stay whole beside a missing one
+        return label_texts(column.where(column.notna(), None).tolist(), None)
 
 
 def is_open_file(value: Any) -> bool:
@@ -170,7 +189,7 @@ def _loaded(image: Image.Image) -> RawImage:
     return image
 
 
-def _content(raw: RawImage) -> Iterator[str | bytes]:
+def content_of(raw: RawImage) -> Iterator[str | bytes]:
     if isinstance(raw, np.ndarray):
         yield from (f"{raw.shape} {raw.dtype}", raw.tobytes())
     elif isinstance(raw, Image.Image):

@@ -16,6 +16,7 @@ from sigmaview.data.sources.folder import FileSource, begins_as_image, is_hidden
 from sigmaview.data.sources.image_folder import open_image_folder
 from sigmaview.data.sources.manifest import MANIFEST_SUFFIXES, open_manifest
 from sigmaview.data.sources.named import open_named
+from sigmaview.data.sources.parts import INNER_ID, PartsSource
 from sigmaview.data.sources.selection import find_splits, split_name
 from sigmaview.data.sources.shards import TAR_SUFFIXES, TarSource
 from sigmaview.data.sources.source import ImageSource
@@ -59,6 +60,8 @@ def _open_object(images: Any) -> ImageSource:
         raise SigmaviewError(f"The input has the parts {', '.join(map(str, list(images)[:8]))}. Give one of them.")
     if hasattr(images, "features") and hasattr(images, "column_names") and hasattr(images, "__len__"):
         return memory.HubSource(images)
+    if hasattr(images, "columns") and hasattr(images, "iloc"):
+        return memory.FrameSource(images)
     if hasattr(images, "__array__"):
         array = memory.as_array(images)
         if array.ndim == 1 and array.dtype.kind in "OU":  # a column of paths
@@ -103,11 +106,20 @@ def _open_file(path: Path) -> ImageSource:
     if name.endswith((".npy", ".npz")):
         return open_array_file(path)
     if name.endswith(MANIFEST_SUFFIXES):
-        return open_manifest(path)
+        files = open_manifest(path)
+        return PartsSource(files, _open_part) if any(files.cells(INNER_ID) or ()) else files
     if name.endswith(IMAGE_SUFFIXES) or begins_as_image(str(path)):
         return FileSource(path.parent, [path.name])
     remedy = {".zip": "Unpack it first", ".xlsx": "Save it as CSV", ".xls": "Save it as CSV"}.get(path.suffix.lower())
     raise SigmaviewError(f"{path} is not a kind of file that can be read. {remedy or f'Give {_KINDS}'}.")
+
+
+def _open_part(location: str) -> ImageSource:
+    if location.lower().endswith(MANIFEST_SUFFIXES):  # one that named itself would never end
+        raise SigmaviewError(
+            f"{location} is a manifest, and cannot stand beside an {INNER_ID}. Give the images' own path."
+        )
+    return open_images(location)
 
 
 def _open_directory(

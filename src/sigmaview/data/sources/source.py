@@ -123,6 +123,20 @@ class Subset(ImageSource):
         return spread(np.argsort(self.rows, kind="stable"), count)
 
 
+def gathering(sources: Sequence[ImageSource], owners: np.ndarray, own_rows: np.ndarray) -> Fetch:
+    """Fetch each row from the source that `owners` names, where it has the place in `own_rows`."""
+    fetchers = [source.fetcher() for source in sources]
+
+    def fetch(rows: np.ndarray) -> list[RawImage]:
+        raws: dict[int, RawImage] = {}
+        for owner in np.unique(owners[rows]).tolist():
+            own = rows[owners[rows] == owner]
+            raws |= dict(zip(own.tolist(), fetchers[owner](own_rows[own]), strict=True))
+        return [raws[row] for row in rows.tolist()]
+
+    return fetch
+
+
 def if_filled(cells: Sequence[str] | None) -> Sequence[str] | None:
     return cells if cells and any(cells) else None
 

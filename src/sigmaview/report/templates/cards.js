@@ -2,7 +2,7 @@
 
 const FIRST_CARDS = 6;
 const dialog = document.querySelector("dialog");
-const [NEIGHBOURS, NEIGHBOUR, ABOVE_ALL] = data.audit
+const [NEIGHBOURS, NEIGHBOUR, ABOVE_ALL] = data.review
   ? ["Closest other images", "Other image", "every other image"]
   : ["Nearest references", "Reference", `all ${grouped(data.calibrationImages)} calibration images`];
 
@@ -20,20 +20,26 @@ const opener = (row, ...children) => pressable(() => enlarge(row), ...children);
 const captioned = (content, caption) => element("figure", {}, content, element("figcaption", {}, caption));
 const absent = (text) => element("p", { className: "absent" }, text);
 
+const labelled = (id, label) => (label && !id.startsWith(`${label}/`) ? `${id} (${label})` : id);
+
 function facts(row) {
+  if (row in data.causes) return [element("h3", {}, data.ids[row]), element("p", { className: "reason" }, data.causes[row])];
+  const [suggested, error] = data.review?.doubts[row] ?? [];
   const [score, pValue, uncertainty] = ["score", "p_value", "uncertainty"].map((name) => figure(columns[name][row]));
   const [reason, label] = [data.reasons[row], data.labels?.[row]];
   return [
     element("div", { className: "heading" }, element("h3", {}, data.ids[row]), badge(row)),
     reason && element("p", { className: "reason" }, `Reason: ${reason}`),
+    suggested && element("p", { className: "remark" }, `Labelled ${label}, but looks like ${suggested}. Chance of a wrong label: ${(100 * error).toFixed(0)}%.`),
     reason && data.exhibits[row]?.remark && element("p", { className: "remark" }, data.exhibits[row].remark),
     element("p", { className: "muted" }, `Score ${score} · p-value ${pValue} · uncertainty ${uncertainty}`),
-    label && !data.ids[row].startsWith(`${label}/`) && element("p", { className: "muted" }, `Label: ${label}`),
+    label && !suggested && !data.ids[row].startsWith(`${label}/`) && element("p", { className: "muted" }, `Label: ${label}`),
     hasLowestPValue(row) && element("p", { className: "muted" }, `This is the lowest p-value there is: it scores above ${ABOVE_ALL}.`),
   ];
 }
 
 function views(row, onclick) {
+  if (row in data.causes) return null;
   if (!(row in data.pictureOf)) return absent("This page holds no picture of this image.");
   const heat = data.exhibits[row]?.heat ?? null;
   const image = (caption) => picture(data.pictureOf[row], `${caption}: ${data.ids[row]}`);
@@ -46,22 +52,24 @@ function views(row, onclick) {
   );
 }
 
+const comparisons = (row) => (data.review?.leaks[row] ? [data.review.leaks[row]] : (data.exhibits[row]?.neighbours ?? []));
+
 function references(row, choose) {
-  const neighbours = data.exhibits[row]?.neighbours ?? [];
+  const neighbours = comparisons(row);
   const reference = (each) =>
-    each.picture === null ? absent(each.id) : captioned(pressable(() => choose(each), picture(each.picture, each.id)), each.id);
-  return neighbours.length ? [element("h4", {}, NEIGHBOURS), element("div", { className: "strip" }, ...neighbours.map(reference))] : [];
+    each.picture === null ? absent(each.id) : captioned(pressable(() => choose(each), picture(each.picture, each.id)), labelled(each.id, each.label));
+  return neighbours.length ? [element("h4", {}, data.review?.leaks[row] ? "Its copy in the other set" : NEIGHBOURS), element("div", { className: "strip" }, ...neighbours.map(reference))] : [];
 }
 
 const article = (...children) => element("article", { className: "panel card" }, ...children);
-const card = (row) => article(...facts(row), views(row, () => enlarge(row)), ...references(row, (each) => enlarge(row, each)));
+const card = (row) => article(...facts(row), views(row, () => enlarge(row)), ...references(row, (each) => enlarge(row, each)), choiceControl(row));
 
 function enlargedCard(row, chosen) {
   const shown = views(row, zoom);
   const beside = element("figure", {});
-  const pictured = data.exhibits[row]?.neighbours.filter((each) => each.picture !== null) ?? [];
+  const pictured = comparisons(row).filter((each) => each.picture !== null);
   const hint = row in data.pictureOf && element("p", { className: "muted" }, "Select a spot to magnify it.");
-  const made = article(...facts(row), shown, hint, ...references(row, compareWith));
+  const made = article(...facts(row), shown, hint, ...references(row, compareWith), choiceControl(row));
 
   // All the views magnify the same spot. A key has no spot, so it takes the middle.
   function zoom({ currentTarget, clientX, clientY, detail }) {

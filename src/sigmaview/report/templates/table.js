@@ -28,7 +28,7 @@ function tableRow(row) {
   const name = element("span", {}, data.ids[row]);
   const cells = [
     [grouped(row + 1)],
-    [row in data.pictureOf ? opener(row, picture(data.pictureOf[row]), name) : name],
+    [row in data.pictureOf ? opener(row, picture(data.pictureOf[row]), name) : name, choiceControl(row)],
     [badge(row), aside(data.causes[row] ?? data.reasons[row])],
     [figure(columns.score[row])],
     [figure(columns.p_value[row]), aside(hasLowestPValue(row) && "the lowest")],
@@ -42,7 +42,8 @@ const showRows = paged(table, table.querySelector("tbody"), 50, tableRow);
 function filterRows() {
   const [kind, text] = [show.value, folded(search.value.trim())];
   if (text) searchable ??= data.ids.map((id, row) => folded([id, data.labels?.[row], data.causes[row], data.reasons[row]].join("\n")));
-  const ofKind = (row) => kind === "all" || (kind === "set" ? chosenSet.has(row) : verdicts[row] === kind);
+  const listed = kind === "set" ? chosenSet : kind.startsWith("finding ") && new Set(data.review.findings[kind.slice(8)]);
+  const ofKind = (row) => kind === "all" || (listed ? listed.has(row) : verdicts[row] === kind);
   const found = text ? order.filter((row) => searchable[row].includes(text)) : order;
   const elsewhere = text && found.length ? ` here. Show All to see ${grouped(found.length)}.` : "";
   showRows(found.filter(ofKind), `Nothing matches${elsewhere}`);

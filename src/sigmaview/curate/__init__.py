@@ -1,0 +1,1 @@
+"""What an audit finds in a set of images, from one description of each."""

@@ -1,0 +1,97 @@
+"""From the descriptions of a set to its findings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from sigmaview.curate import quality
+from sigmaview.curate.alignment import shrunk
+from sigmaview.curate.copies import find_copies
+from sigmaview.curate.descriptions import Described, Describer, joint_vectors
+from sigmaview.curate.foreign import FOREIGN_ABOVE, Strangeness, strangeness
+from sigmaview.curate.keeping import CopySet, copy_sets
+from sigmaview.curate.labels import LabelCheck, check_labels
+from sigmaview.curate.uncertainty import uncertainty_of
+from sigmaview.data.scan import THUMBNAIL_SIDE
+from sigmaview.data.splits import components, find_items
+from sigmaview.kernels.search import neighbour_graph
+
+NEIGHBOURS = 16
+WRONG_ABOVE = 0.5
+UNCLEAR_SHARE = 0.2  # of a set's images, the most uncertain
+
+
+@dataclass(frozen=True)
+class Examination:
+    """Each row is a readable image."""
+
+    strangeness: Strangeness
+    threshold: float
+    uncertainty: np.ndarray
+    labels: LabelCheck
+    unclear: np.ndarray
+    findings: dict[str, np.ndarray]  # a mask for each name
+    copies: list[CopySet]
+    leaks: dict[int, int]  # to the row of a copy in the other set
+    neighbours: np.ndarray  # the closest rows that show other items, or -1
+
+
+def examine(
+    images: Described, against: Described | None, describe: Describer, rate: float | None, bank_size: int
+) -> Examination:
+    """With a `rate`, that share of the images is foreign, in place of those that stand apart."""
+    table, count, tables = images.table, len(images.rows), [each.table for each in (images, against) if each]
+    flaws = [quality.spoilt(each) for each in tables]
+    flaw, vectors = flaws[0], joint_vectors(tables)
+    distances, neighbours = neighbour_graph(normalize(vectors), NEIGHBOURS)
+    both = {name: torch.cat([each[name] for each in tables]) for name in ("thumbnail", "checksum", "deviation")}
+    copies = find_copies(both, neighbours, np.concatenate(flaws) != "blank")
+    sets, graph = copies.sets[:count], (distances[:count], neighbours[:count])
+
+    sample = _sample(table["checksum"], sets, flaw != "")
+    bank = np.sort(sample[:bank_size])
+    items = _items(images, sets, bank)
+    strange, uncertainty = strangeness(table, items, bank), uncertainty_of(images, sample, flaw == "blank", describe)
+    threshold = (
+        FOREIGN_ABOVE if rate is None else float(np.sort(np.float32(strange.scores))[-1 - int(rate * count + 1e-9)])
+    )
+    foreign = (np.float32(strange.scores) > threshold) & (flaw == "")
+
+    labels = np.array(images.source.labels or [""] * len(images.source), object)[images.rows]
+    check = check_labels(np.where(flaw == "blank", "", labels).tolist(), vectors[:count], graph, items, uncertainty)
+    doubted, hard = (check.suggested != labels) & ~np.isnan(check.errors), (flaw != "") | foreign
+    wrong = doubted & (check.errors > WRONG_ABOVE) & ~hard
+    unclear = doubted & ~wrong & (hard | (uncertainty > uncertainty.quantile(1 - UNCLEAR_SHARE)).numpy())
+
+    kept = copy_sets(sets, table, flaw != "", check.errors, copies.cropped[:count])
+    elsewhere = dict(zip(copies.sets[count:].tolist(), against.rows.tolist(), strict=True)) if against else {}
+    leaks = {row: elsewhere[number] for row, number in enumerate(sets.tolist()) if number in elsewhere}
+    leaks = {row: other for row, other in leaks.items() if flaw[row] != "blank"}
+    findings = {
+        "foreign": foreign,
+        **{name: flaw == name for name in ("blurred", "dark", "blank")},
+        "copy": np.isin(np.arange(count), [row for each in kept for row in each.rows[1:]]),
+        "leak": np.isin(np.arange(count), list(leaks)),
+        "wrong label": wrong,
+    }
+    near = graph[1].numpy()
+    near = np.where((near < count) & (items[near.clip(max=count - 1)] != items[:, None]), near, -1)
+    return Examination(strange, threshold, uncertainty.numpy(), check, unclear, findings, kept, leaks, near)
+
+
+def _sample(checksums: Tensor, sets: np.ndarray, flawed: np.ndarray) -> np.ndarray:
+    """One sound row of each set of copies, in an order that is random but changes little when the images do."""
+    order = checksums.numpy().argsort(kind="stable")
+    order = order if flawed.all() else order[~flawed[order]]
+    return order[np.sort(np.unique(sets[order], return_index=True)[1])]
+
+
+def _items(images: Described, sets: np.ndarray, bank: np.ndarray) -> np.ndarray:
+    """Join the groups, the copies, and every image that looks like another shot of one in the bank."""
+    thumbnails = torch.cat([shrunk(piece, THUMBNAIL_SIDE) for piece in images.table["thumbnail"].split(4096)])
+    groups = images.source.groups and [images.source.groups[row] for row in images.rows.tolist()]
+    shots, count = find_items(thumbnails.round().byte().numpy(), groups, bank, products=True), len(sets)
+    return components(count + sets.max() + 1, shots, count + sets)[shots].astype(np.int64)
