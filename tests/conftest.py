@@ -65,3 +65,9 @@ def command(capsys):
         return stop.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def plain_map(monkeypatch):
+    """Spare a test that does not look at the map its t-SNE."""
+    monkeypatch.setattr("sigmaview.report.layout._tsne", lambda points: points[:, :2])

@@ -59,3 +59,13 @@ def parts(count, seed, spot=False):
     if spot:
         pixels[:, 50:58, 82:90] = 255
     return pixels
+
+
+def scenes(count, seed):
+    """Different pictures of 64 px, with detail at every scale."""
+    random = np.random.default_rng([seed, 99])
+
+    def octave(side):
+        return np.asarray(Image.fromarray(random.integers(256, size=(side, side, 3), dtype=np.uint8)).resize((64, 64)))
+
+    return np.uint8([np.mean([octave(side) for side in (4, 8, 16, 32)], axis=0) for _ in range(count)])

@@ -17,7 +17,6 @@ from sigmaview.detect import (
     SigmaMean,
     SigmaStd,
 )
-from sigmaview.detect.duplicates import near_duplicates
 from sigmaview.detect.gaussian import PatchGaussian
 from sigmaview.detect.intruders import find_intruders
 from sigmaview.detect.kinds import find_kinds
@@ -99,15 +98,6 @@ def test_a_few_intruders_do_not_vouch_for_their_kind():
     assert aside[882:].all() and aside[:882].sum() < 10
     detector = Combined({"object": (LocalDensity(), 1.0)}, 1.0).fit(reference)
     assert (detector(features(100, 3, foreign=True)) > detector(features(500, 2)).quantile(0.95)).float().mean() > 0.95
-
-
-def test_duplicates_must_agree_in_embedding_and_layout():
-    embeddings, thumbnails = (
-        torch.randn(30, 16),
-        np.random.default_rng(0).integers(250, size=(30, 12, 12), dtype=np.uint8),
-    )
-    embeddings[[5, 9, 20]], thumbnails[[5, 9, 21]] = embeddings[2].clone(), thumbnails[2] + 3
-    assert near_duplicates(embeddings, thumbnails) == [[2, 5, 9]]
 
 
 def test_the_patch_gaussian_equals_its_formula():

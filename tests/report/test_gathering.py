@@ -66,8 +66,8 @@ def test_in_a_large_set_the_flagged_get_their_pictures_first():
     scores = np.random.default_rng(0).permutation(30_000).astype(float)
     scores[:100] = np.nan
     flagged = scores > 28_500
-    rows = thumbnail_rows(scores, flagged, [[100, 101]])
-    assert len(rows) == MOST_THUMBNAILS and min(rows) >= 100 and {*np.flatnonzero(flagged), 100, 101} <= set(rows)
+    rows = thumbnail_rows(scores, flagged)
+    assert len(rows) == MOST_THUMBNAILS and min(rows) >= 100 and {*np.flatnonzero(flagged)} <= set(rows)
 
 
 @pytest.mark.parametrize("side", [64, 600])
@@ -77,10 +77,10 @@ def test_no_content_exceeds_its_share_of_the_bytes(side):
     assert [1000 < len(picture.uri) <= 2800 for picture in pictures.values()] == [True] * 4
 
 
-def test_a_page_of_200_000_images_stays_under_30_mb(findings, tmp_path, monkeypatch):
+def test_a_page_of_200_000_images_stays_under_30_mb(findings, tmp_path):
     """Names and numbers that do not compress, and pictures that use all their bytes."""
     count, random = 200_000, np.random.default_rng(0)
-    monkeypatch.setattr("sigmaview.report.page.flatten", lambda *_: random.uniform(-1, 1, (count, 2)))
+    findings = replace(findings, places=random.uniform(-1, 1, (count, 2)))
     scores = {name: np.resize(values, count) for name, values in findings.scores.items()}
     scores |= {name: random.random(count) for name in ("score", "p_value", "uncertainty")}
     scores["id"] = np.array([f"line-3/{hashlib.sha256(b'%d' % row).hexdigest()}.jpg" for row in range(count)], object)

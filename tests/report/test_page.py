@@ -8,24 +8,25 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from sigmaview.curate.results import FINDINGS
 from sigmaview.detect import Calibration
-from sigmaview.report.findings import Exhibit, Findings, Neighbour
+from sigmaview.report.findings import Exhibit, Findings, Neighbour, Review
 from sigmaview.report.heat import Heat
 from sigmaview.report.page import write_report
 from sigmaview.report.pictures import encode
 
 GREY, WHITE = (encode(Image.new("L", (width, 40), level)) for width, level in [(60, 128), (50, 255)])
 NAMES = "tbody td:nth-child(2)"
-SEARCH = "#table input"
+SEARCH = "#table [type=search]"
 PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
-def findings_for(scores, threshold=5.0, **changes):
+def findings_for(scores, threshold=5.0, copies=(), **changes):
     """Findings for {name: score}, where None is an unreadable image. Up to 12 of the strangest are exhibits."""
     values = np.array(list(scores.values()), float)
     unreadable = np.isnan(values)
-    embeddings = np.random.default_rng(0).normal(size=(len(values), 8)).astype(np.float32)
-    embeddings[unreadable] = np.nan
+    places = np.random.default_rng(0).uniform(-1, 1, (len(values), 2)).astype(np.float32)
+    places[unreadable] = np.nan
     shown = [row for row in np.argsort(-values)[:12] if not unreadable[row]]
     table = {
         "id": np.array(list(scores), object),
@@ -44,13 +45,16 @@ def findings_for(scores, threshold=5.0, **changes):
         threshold=threshold,
         false_alarms=0.05,
         calibration=Calibration.of(np.linspace(1, 5, 30)),
-        embeddings=embeddings,
+        places=places,
         pictures=dict.fromkeys(shown, GREY),
         exhibits={row: Exhibit(Heat(np.eye(4)), neighbours) for row in shown},
         strangest=shown,
         uncertain=shown[:1],
-        duplicates=[],
     )
+    if copies:
+        table |= {"findings": np.where(values > threshold, "foreign", "").astype(object)}
+        named = {name: [] for name in FINDINGS} | {"copy": [row for rows in copies for row in rows[1:]]}
+        changes["review"] = Review(named, [], [(rows, "why") for rows in copies], {}, {"path": list(scores)})
     return replace(findings, **changes)
 
 
@@ -106,7 +110,6 @@ def test_cards_show_verdict_heat_and_references(open_report):
     page = open_report(BATCH)
     expect(page.locator(".tile b")).to_have_text(["5", "2", "2", "1"])
     expect(page.locator("#strangest .badge")).to_have_text(["Flagged", "Flagged", "Not flagged", "Not flagged"])
-    expect(page.locator("#duplicates")).to_have_count(0)
     page.locator("#strangest .opener").first.press("Enter")
     expect(page.locator("dialog")).to_contain_text("Score 10.00 · p-value 0.09091 · uncertainty 1.000")
     expect(page.locator("dialog")).to_contain_text("Reason: local defect")
@@ -141,7 +144,6 @@ def test_awkward_names_stay_text_and_fit_a_phone(open_report):
         summary=names,
         labels=names,
         location=names[0],
-        duplicates=[[0, 4]],
     )
     findings.exhibits[0] = Exhibit(None, [Neighbour(names[2], GREY), Neighbour(names[0], None)])
     page = open_report(findings, width=340)
@@ -157,8 +159,8 @@ def test_awkward_names_stay_text_and_fit_a_phone(open_report):
 @pytest.mark.parametrize(
     "findings",
     [
-        findings_for({"only.png": 0}, threshold=0, audit=True),
-        findings_for(dict.fromkeys("abc", 5), embeddings=np.full((3, 8), 0.1, np.float32)),
+        findings_for({"only.png": 0}, threshold=0),
+        findings_for(dict.fromkeys("abc", 5), places=np.zeros((3, 2), np.float32)),
         findings_for({"a": 1, "b": 2}, threshold=np.inf),
     ],
     ids=["one row", "identical", "no threshold"],
@@ -181,16 +183,16 @@ def test_nothing_readable_leaves_the_causes(open_report):
 
 def test_a_hundred_thousand_rows_keep_the_document_small(open_report):
     sets = [list(range(20_000)), *([row, row + 1] for row in range(20_000, 30_000, 2))]
-    page = open_report(findings_for({f"{row}.png": row for row in range(100_000)}, 95_000, duplicates=sets))
+    page = open_report(findings_for({f"{row}.png": row for row in range(100_000)}, 95_000, copies=sets))
     status = page.locator("#table [role=status]")
     page.get_by_label("Next page of images").press("Enter")
-    expect(page.locator(NAMES).first).to_have_text("99949.png")
+    expect(page.locator(NAMES).first).to_contain_text("99949.png")
     page.press("#strangest .more", "Enter")
     expect(page.locator("#strangest .card")).to_have_count(12)
     assert page.locator("*").count() < 2500
     page.fill(SEARCH, "54321")
-    expect(page.locator(NAMES)).to_have_text(["54321.png"])
-    page.locator("#duplicates .heading button").first.press("Enter")
+    expect(page.locator(NAMES)).to_have_text(["54321.pngKeepDrop"])
+    page.locator("#copy .card .heading button").first.press("Enter")
     expect(status).to_contain_text("50 of 20,000")
 
 
@@ -246,11 +248,11 @@ def test_a_flagged_card_says_why_and_that_no_p_value_is_lower(open_report):
 
 
 def test_a_search_looks_beyond_a_chosen_set(open_report):
-    page = open_report(replace(BATCH, duplicates=[[0, 1]]))
+    page = open_report(findings_for({"b10.png": 2, "b9.png": 10, "a.png": 1}, copies=[[0, 1]]))
     page.get_by_role("button", name="List in table").click()
-    expect(page.locator(NAMES)).to_have_text(["b9.png", "b10.png"])
+    expect(page.locator(NAMES)).to_contain_text(["b9.png", "b10.png"])
     page.fill(SEARCH, "a.png")
-    expect(page.locator(NAMES)).to_have_text(["a.png"])
+    expect(page.locator(NAMES)).to_have_text(["a.pngKeepDrop"])
     page.select_option("select", "flagged")
     expect(page.locator("#table [role=status]")).to_have_text("Nothing matches here. Show All to see 1.")
 
@@ -285,10 +287,10 @@ def test_the_map_shows_thumbnails_and_colours_by_label(open_report):
 
 def test_an_audit_shows_whole_paths_and_calls_nothing_normal(open_report):
     path = "line-3/morning-shift/camera-left/" * 3 + "0001.png"
-    findings = findings_for({path: 9, "b": 1}, audit=True, location="/photos/all", duplicates=[[0, 1]])
+    findings = findings_for({path: 9, "b": 1}, location="/photos/all", copies=[[0, 1]])
     page = open_report(findings, width=390)
     expect(page.locator("#location")).to_have_text("/photos/all")
     text = page.inner_text("main").lower()
     assert "normal" not in text and "reference" not in text and "closest other images" in text
-    caption = page.locator("#duplicates figcaption").first
+    caption = page.locator("#copy figcaption").first
     assert caption.inner_text() == path and caption.evaluate("text => text.scrollWidth <= text.clientWidth")

@@ -16,6 +16,8 @@ from sigmaview.curate.memo import Memo, Table
 from sigmaview.data import OK, ImageSource, PixelRule, read_batches, row_batches
 from sigmaview.data.decode.encoded import FilePart, RawImage, Unreadable, open_encoded
 from sigmaview.data.sources.memory import content_of
+from sigmaview.kernels.matmul import inner_products
+from sigmaview.kernels.search import sample_rows
 from sigmaview.model.extractor import FeatureExtractor
 from sigmaview.runtime.console import progress
 from sigmaview.runtime.device import CPU
@@ -23,6 +25,7 @@ from sigmaview.views.geometry import resize
 
 THUMBNAIL_SIDE = 48
 HALF_RANGE = 6e4
+COMPONENTS, SAMPLE = 256, 2500
 
 Alter = Callable[[Tensor, np.ndarray], Tensor]
 
@@ -114,10 +117,15 @@ def _key_of(raw: RawImage, altered: bool) -> bytes:
 
 
 def joint_vectors(tables: Sequence[Table]) -> Tensor:
-    """The embedding and the early statistics, centred and of equal weight. The second tells textures apart."""
-    parts = []
-    for name in ("embedding", "statistics"):
-        values = torch.cat([table[name] for table in tables]).float()
-        values -= values.mean(dim=0)
-        parts.append(values.div_(values.norm(dim=1).mean() + 1e-6))
-    return torch.cat(parts, dim=1)
+    """The principal components of the three vectors, centred and of equal weight."""
+    count = sum(len(table["embedding"]) for table in tables)
+    columns = [torch.cat([table[name] for table in tables]) for name in ("embedding", "statistics", "extremes")]
+    samples = [values[sample_rows(count, SAMPLE)].float() for values in columns]
+    scale = torch.cat([1 / (each.std(dim=0).norm() + 1e-6).expand(each.shape[1]) for each in samples])
+    centre = torch.cat(samples, dim=1).mean(dim=0)
+    sample = (torch.cat(samples, dim=1) - centre) * scale
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        directions = torch.svd_lowrank(sample, min(COMPONENTS, *sample.shape), niter=1)[2].T * scale
+    pieces = zip(*(values.split(SAMPLE) for values in columns), strict=True)
+    return torch.cat([inner_products(torch.cat(piece, dim=1) - centre, directions) for piece in pieces])

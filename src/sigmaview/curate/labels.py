@@ -18,7 +18,7 @@ from sigmaview.kernels.search import sample_rows
 FOLDS, FEWEST_ITEMS = 5, 3
 SHRINKAGE, TEMPERATURE, VOTE_FLOOR = 0.3, 0.1, 0.05
 MOST_SCORES = 2**21  # of images times classes at a time
-PRIOR_IMAGES = 20  # as if so many further labels were known to be right
+PRIOR_RIGHT, PRIOR_WRONG = 20, 2  # as if so many further labels were known
 
 Evidence = Callable[[Tensor], Tensor]
 
@@ -111,7 +111,7 @@ class _NoiseModel:
 
     def __init__(self, frequencies: Tensor) -> None:
         self.priors = frequencies.log()
-        self.parameters = torch.tensor([-3.0, 0.5, 0.0, -3.0])  # two weights, doubt's effect, the chance's logit
+        self.parameters = torch.tensor([-1.5, 0.5, 0.0, -3.0])  # two weights, doubt's effect, the chance's logit
 
     def classes(self, evidence: Tensor, doubt: Tensor) -> Tensor:
         weights = torch.stack([self.parameters[0].clamp(max=5).exp(), self.parameters[1]])
@@ -133,7 +133,8 @@ class _NoiseModel:
         def loss() -> Tensor:
             optimiser.zero_grad()
             likelihood = torch.logaddexp(*self.right_and_wrong(self.classes(evidence, doubt), given)).sum()
-            prior = PRIOR_IMAGES * logsigmoid(-parameters[3]) - (parameters - start).square().sum() / 8
+            prior = PRIOR_RIGHT * logsigmoid(-parameters[3]) + PRIOR_WRONG * logsigmoid(parameters[3])
+            prior -= (parameters - start).square().sum() / 4
             (value := -(likelihood + prior) / len(given)).backward()
             return value
 
