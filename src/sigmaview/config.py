@@ -18,9 +18,11 @@ SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
 Side = Annotated[int, Field(ge=SMALLEST_SIDE, le=LARGEST_SIDE)]
 Settings = TypeVar("Settings")
 
+MODULE, OWN_LOSS = "module", "own"  # in place of a backbone's name and a loss's, for those that Python code brings
 LOSS_NAMES = {"barlow": "Barlow Twins", "vicreg": "VICReg"}
 SPACE_NAMES = {"none": "Deterministic", "z": "Z-prob", "h": "H-prob"}
 DEFAULT_BETA = {("barlow", "z"): 1e-2, ("barlow", "h"): 1e-3, ("vicreg", "z"): 1e-4, ("vicreg", "h"): 1e-4}
+DEFAULT_BETA |= {(OWN_LOSS, "z"): 1e-4, (OWN_LOSS, "h"): 1e-4}
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -53,8 +55,10 @@ class Config:
     recipe: Annotated[str, Field(max_length=200)] = "paper-cifar10"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
-    # The pattern keeps out timm's "hf-hub:" and "local-dir:" forms, which would reach outside a model folder.
+    # Only an architecture is stored. timm's "hf-hub:" and "local-dir:" forms would reach outside a model folder.
     backbone: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,150}$")] = "resnet18"
+    backbone_options: Annotated[str, Field(max_length=10_000)] = ""  # timm's arguments, as JSON
+    backbone_digest: Annotated[str, Field(max_length=64)] = ""  # of the weights that were brought, if any
     pretrained: bool = False
     frozen: bool = False
     size: Side | None = None
@@ -66,7 +70,7 @@ class Config:
     projector_width: Width = 1024
     projector_layers: Annotated[int, Field(ge=1, le=8)] = 3
 
-    loss: Literal["barlow", "vicreg"] = "barlow"
+    loss: Literal["barlow", "vicreg", "own"] = "barlow"
     barlow_lambda: Weight = 0.005
     vicreg_weights: tuple[Weight, Weight, Weight] = (25.0, 25.0, 1.0)
     beta: Weight | None = None
@@ -80,6 +84,7 @@ class Config:
     batch_size: Annotated[int, Field(ge=2, le=65_536)] = 256
     lr: Annotated[float, Field(gt=0, le=1e6)] = 1e-3
     backbone_lr_share: Share = 1.0
+    learned_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     muon_lr: Weight = 0.0
     final_lr_share: Share = 0.01
     warmup_epochs: Weight = 2.0
@@ -154,7 +159,11 @@ def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
 def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     name = ".".join(str(part) for part in problem["loc"])
-    rule = "give convnet or a timm name, such as resnet18" if name.endswith("backbone") else problem["msg"]
+    rule = (
+        "give convnet, a timm name such as resnet18, hf-hub:NAME, local-dir:FOLDER or a model's folder"
+        if name.endswith("backbone")
+        else problem["msg"]
+    )
     return f"{name:.80} = {problem['input']!r:.60}: {rule[0].lower()}{rule[1:]}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sigmaview.config import Config, with_settings
+from sigmaview.config import Config, flatten, with_settings
 from sigmaview.errors import SigmaviewError
 from sigmaview.runtime.files import read_text
 
@@ -58,14 +58,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SigmaviewError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
 
 
+def read_recipe(recipe: str | Path) -> dict[str, Any]:
+    return read_toml(Path(recipe)) if str(recipe).lower().endswith(".toml") else {"recipe": recipe}
+
+
 def make_config(recipe: str | Path = "adapt", settings: Mapping[str, Any] | None = None) -> Config:
     """Start from a named recipe, or from a TOML file whose `recipe` names one, and then apply the settings."""
-    from_file = read_toml(Path(recipe)) if str(recipe).lower().endswith(".toml") else {"recipe": recipe}
+    from_file = read_recipe(recipe)
     name = str(from_file.pop("recipe", "adapt"))
     if name not in RECIPES:
         raise SigmaviewError(f"Unknown recipe {name!r:.80}. Choose one of {', '.join(RECIPES)}, or give a .toml file.")
     start = with_settings(Config(recipe=name), RECIPES[name])
-    config = with_settings(with_settings(start, from_file), settings or {})
+    config = with_settings(start, flatten(from_file) | flatten(settings or {}))
     if config.frozen:
         _refuse_training_settings(config, start)
     elif config.detail:
@@ -86,6 +90,7 @@ def _refuse_training_settings(config: Config, recipe: Config) -> None:
         "views.shrink": config.views.shrink not in (1, recipe.views.shrink),
         "canvas": config.canvas not in (None, config.size),
         "muon_lr": config.muon_lr not in (0, recipe.muon_lr),
+        "learned_share": config.learned_share not in (1, recipe.learned_share),
         "backbone_lr_share": config.backbone_lr_share not in (0, 1, recipe.backbone_lr_share),
     }
     if name := next(filter(given.get, given), None):

@@ -49,7 +49,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
     """Turns images into embeddings. An unreadable image gives a row of NaN."""
 
     def fit(self, X: Images, y: object = None) -> Self:
-        self._fit(X, **FEW_REFERENCES if make_config(self.recipe, self.settings).frozen else {})
+        self._fit(X, **FEW_REFERENCES if make_config(self.recipe).frozen else {})
         self._n_features_out = self.model_.network.width
         return self
 

@@ -10,7 +10,9 @@ from sigmaview.cli.common import Device, ImagesArgument, Json, Overwrite, parse_
 from sigmaview.runtime.allocator import keeping_freed_memory
 
 Recipe = Annotated[str, typer.Option(help="adapt, tune, scratch, paper-cifar10, paper-imagenet, or a TOML file.")]
-Backbone = Annotated[str | None, typer.Option(help="Any timm name, or convnet.")]
+Backbone = Annotated[
+    str | None, typer.Option(help="A timm name, convnet, hf-hub:NAME, local-dir:FOLDER or a model's folder.")
+]
 Size = Annotated[int | None, typer.Option(help="The side of the network's input, in pixels.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `sigmaview settings`.")]
 
@@ -20,7 +22,7 @@ def _given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
     from sigmaview.config import Config, with_settings
 
     settings = {name: value for name, value in options.items() if value is not None} | parse_settings(assignments)
-    with_settings(Config(), settings | {"recipe": ""})
+    with_settings(Config(), settings | {"recipe": "", "backbone": "convnet"})
     return settings
 
 

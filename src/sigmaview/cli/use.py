@@ -146,17 +146,23 @@ def undo(folder: ModelArgument, as_json: Json = False) -> None:
 
 def export(
     folder: ModelArgument,
-    out: Annotated[Path, typer.Option("-o", "--out", help="The .onnx file to write.")],
+    out: Annotated[Path, typer.Option("-o", "--out", help="The .onnx file to write, or the backbone's folder.")],
+    backbone: Annotated[bool, typer.Option("--backbone", help="Write only the backbone, for timm.")] = False,
     false_alarms: FalseAlarms = 0.05,
     detector: Detector = "default",
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write one ONNX file that gives embedding, uncertainty, score, verdict and map."""
+    """Write one ONNX file that gives embedding, uncertainty, score, verdict and map; or the backbone alone."""
     from sigmaview.jobs.outputs import check_outputs, writing
     from sigmaview.model.export import onnx_bytes
 
     model = sigmaview.load(folder)
+    if backbone:
+        model.export_backbone(out, overwrite)
+        opening = f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
+        show({"size": model.config.side}, as_json, [f"Wrote {out}. Open it with {opening}."])
+        return
     check_outputs({out: (".onnx",)}, [], overwrite)
     with writing(out) as (scratch,):
         scratch.write_bytes(onnx_bytes(model.scorer, detector, false_alarms))

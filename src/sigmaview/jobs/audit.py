@@ -16,13 +16,14 @@ from sigmaview.data import Images, ImageSource, PixelRule, find_white_level, ope
 from sigmaview.detect.calibration import DEFAULT_RATE, check_rate, images_needed
 from sigmaview.errors import SigmaviewError
 from sigmaview.jobs.audit_folder import AuditFolder
+from sigmaview.jobs.bringing import prepare
 from sigmaview.jobs.detail import build_extractor
 from sigmaview.jobs.fit import fit, isolated
 from sigmaview.jobs.reading import with_every_pixel_seen, with_sizes
 from sigmaview.model import Model, load
 from sigmaview.model.extractor import FeatureExtractor
 from sigmaview.nn import Network
-from sigmaview.recipes import make_config
+from sigmaview.nn.backbones import Brought
 from sigmaview.runtime.console import aside, note
 from sigmaview.runtime.device import CPU, find_device
 
@@ -47,7 +48,7 @@ def audit(
     `model` describes the images in place of the `recipe`'s backbone.
     `false_alarms` calls that share of the images foreign, in place of those that stand apart.
     """
-    config, device = make_config(recipe, settings), find_device(device)
+    (config, brought, _), device = prepare(recipe, settings), find_device(device)
     if config.detail:
         raise SigmaviewError("An audit takes no closer look, so leave detail out. `fit` and `score` do.")
     if model is not None and (extra := {*settings, *["recipe"] * (recipe != "adapt")} - {"bank_size", "precision"}):
@@ -62,7 +63,7 @@ def audit(
 
     with isolated(config, device):
         level = find_white_level(source) or (find_white_level(other) if other else None)
-        extractor = _extractor(model, source, config, device)
+        extractor = _extractor(model, source, config, brought, device)
         rule = PixelRule(extractor.config.side, level)
         memo = Memo(f"{extractor.signature()} {extractor.bf16} {rule} {config.views}", folder.memo if folder else None)
         describe = Describer(extractor, rule, memo)
@@ -86,13 +87,15 @@ def _check_count(count: int, which: str, rate: float | None) -> None:
         raise SigmaviewError(f"Too few images: {count} {which}, and {cause} needs {needed + 1}. Add more{remedy}.")
 
 
-def _extractor(model: Model | None, source: ImageSource, config: Config, device: torch.device) -> FeatureExtractor:
+def _extractor(
+    model: Model | None, source: ImageSource, config: Config, brought: Brought | None, device: torch.device
+) -> FeatureExtractor:
     if model is not None:
         region = model.scorer.extractor.region.cpu().numpy()
-        config = replace(model.config, precision=config.precision)
+        config = model.config if config.precision == "auto" else replace(model.config, precision=config.precision)
         return build_extractor(model.network, config, region=region if region.size else None)
     config = with_settings(with_every_pixel_seen(with_sizes(config, source)), {"space": "none"})
-    return build_extractor(Network(config, download=config.pretrained).to(device), config)
+    return build_extractor(Network(config, config.pretrained, brought).to(device), config)
 
 
 def _read(describe: Describer, source: ImageSource) -> Described:

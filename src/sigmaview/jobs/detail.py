@@ -13,7 +13,7 @@ from sigmaview.detect.subject import is_inspection
 from sigmaview.errors import SigmaviewError
 from sigmaview.model.extractor import DetailDefinition, FeatureExtractor, default_features
 from sigmaview.nn import Network
-from sigmaview.nn.backbones import position_embedding
+from sigmaview.nn.backbones import Brought, position_embedding
 from sigmaview.runtime.device import CPU
 
 SAMPLE = 64
@@ -25,11 +25,15 @@ CONVOLUTIONAL_PATCH = 32
 
 
 def build_extractor(
-    network: Network, config: Config, detail: DetailDefinition | None = None, region: np.ndarray | None = None
+    network: Network,
+    config: Config,
+    detail: DetailDefinition | None = None,
+    region: np.ndarray | None = None,
+    brought: Brought | None = None,
 ) -> FeatureExtractor:
     extractor = FeatureExtractor(network, config, default_features(network, config, detail))
     if detail and network.backbone.fixed_size:
-        extractor.positions = position_embedding(config, detail.tile)
+        extractor.positions = position_embedding(config, detail.tile, brought)
     extractor.to(next(network.parameters()).device).eval().ignore_outside(region)
     return extractor
 

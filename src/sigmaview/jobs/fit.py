@@ -15,6 +15,7 @@ from sigmaview.data.sources.source import digest
 from sigmaview.detect.catalogue import build_detectors
 from sigmaview.errors import explained_shortages
 from sigmaview.jobs import steps
+from sigmaview.jobs.bringing import prepare
 from sigmaview.jobs.detail import build_extractor, choose_detail
 from sigmaview.jobs.extraction import Extracted
 from sigmaview.jobs.reading import read_images, read_region, with_every_pixel_seen, with_sizes
@@ -22,7 +23,6 @@ from sigmaview.jobs.split import Split, split_images
 from sigmaview.model import Model, load
 from sigmaview.model.origins import remember_origin
 from sigmaview.nn import Network
-from sigmaview.recipes import make_config
 from sigmaview.runtime.device import CPU, autocast, find_device, note_idle_gpu, true_float32
 from sigmaview.runtime.processes import on_first, process_group
 from sigmaview.train.checkpoint import TrainState
@@ -50,12 +50,13 @@ def fit(
 
     `resume` goes on from a checkpoint, and `overwrite` replaces a model or an unfinished run.
     `settings` change the `recipe`. They are fields of `Config`, such as `loss="vicreg"` or `views={"rotate": True}`.
+    `backbone` may also be an earlier model or an `nn.Module`, and `loss` a function of two [N, D] tensors.
     `region` is a mask image: white is inspected, and black ignored.
     Past `deadline`, a time of `time.monotonic`, training saves its state and raises `errors.Interrupted`.
     `on_log` gets each line of the training log. `on_epoch` gets the network and the epoch, and may add to that line.
     """
-    hooks = Hooks(on_log, on_epoch, deadline)
-    config, device = make_config(recipe, settings), find_device(device)
+    (config, brought, loss), device = prepare(recipe, settings), find_device(device)
+    hooks, module = Hooks(on_log, on_epoch, deadline, loss), brought if isinstance(brought, torch.nn.Module) else None
     with isolated(config, device), process_group(device), open_workspace(out, resume, overwrite) as workspace:
         source, mask = open_images(images, prefer="train"), read_region(region, config)
         config = with_sizes(config, source)
@@ -64,9 +65,9 @@ def fit(
             config = with_every_pixel_seen(config)
         state = on_first(lambda: workspace.starting_state(TrainState(config, _fingerprint(source, mask))))
         if state is None:  # the run has finished already
-            return load(workspace.model_folder, device, config.precision)
+            return load(workspace.model_folder, device, config.precision, module)
 
-        network = Network(config, download=config.pretrained).to(device)
+        network = Network(config, config.pretrained, brought).to(device)
         level = find_white_level(source)
         detail, side = on_first(lambda: choose_detail(network, source, config, level, mask))
         pool = read_images(
@@ -78,7 +79,9 @@ def fit(
 
         def finish() -> Model:
             detectors = build_detectors(config)
-            extracted = Extracted(build_extractor(network, config, detail, mask), pool, split, detectors.values())
+            extracted = Extracted(
+                build_extractor(network, config, detail, mask, brought), pool, split, detectors.values()
+            )
             spectrum = steps.checked_spectrum(extracted)
             train_heads(extracted, state, workspace, hooks)
             detectors, calibrations = steps.fit_and_calibrate(detectors, extracted, side)
@@ -87,7 +90,7 @@ def fit(
             return workspace.finish(scorer)
 
         model = on_first(finish, share=False)
-        return model or load(workspace.model_folder, device, config.precision)  # the other processes read it
+        return model or load(workspace.model_folder, device, config.precision, module)  # as the other processes do
 
 
 def _fingerprint(source: ImageSource, mask: np.ndarray | None) -> str:

@@ -100,10 +100,14 @@ def _is_plain_block(block: Any) -> bool:
     return weighted == PLAIN_BLOCK and kinds == ("Attention", "Mlp", "GELU") and is_exact
 
 
+def _tensors(backbone: nn.Module) -> list[Tensor]:
+    return [*backbone.parameters(), *backbone.buffers()]
+
+
 def _packable_blocks(backbone: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
     net: Any = getattr(backbone, "net", None)
     is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    has_kernels = is_x86 and next(backbone.parameters()).is_cpu and (dtype == torch.float32 or onednn_has_bf16())
+    has_kernels = is_x86 and _tensors(backbone)[0].is_cpu and (dtype == torch.float32 or onednn_has_bf16())
     # Other transformers use the same block, but may hand it a mask.
     return list(filter(_is_plain_block, net.blocks)) if has_kernels and type(net).__module__ == PLAIN_MODULE else []
 
@@ -115,12 +119,12 @@ def for_inference(backbone: nn.Module, dtype: torch.dtype) -> nn.Module:
     memo: dict[int, Any] = {id(block): _PackedBlock(block, dtype) for block in _packable_blocks(backbone, dtype)}
     if not memo and dtype == torch.float32:
         return backbone
-    layout = memory_format(next(backbone.parameters()).device)
+    layout = memory_format(_tensors(backbone)[0].device)
     return copy.deepcopy(backbone, memo).eval().to(dtype, memory_format=layout)  # type: ignore[call-overload]
 
 
 def weights_state(backbone: nn.Module) -> list:
     """A cheap fingerprint. It samples values, since fused optimisers and `.data` bump no version counter."""
-    weights = [*backbone.parameters(), *backbone.buffers()]
+    weights = _tensors(backbone)
     corners = torch.stack([each.detach()[(0,) * each.ndim] for each in weights if each.numel()])
     return [*corners.tolist(), *((id(each), each.is_inference() or each._version) for each in weights)]

@@ -7,16 +7,22 @@ from torch import Tensor, nn
 
 from sigmaview.config import Config
 from sigmaview.losses.barlow import BarlowTwinsLoss
+from sigmaview.losses.own import OwnFunction, OwnLoss
+from sigmaview.losses.pair import PairLoss
 from sigmaview.losses.priors import MixturePrior, NormalPrior, SampledNormalPrior
 from sigmaview.losses.vicreg import VICRegLoss
 from sigmaview.nn.network import Projection
 
 
 class Objective(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, own: OwnFunction | None = None) -> None:
         super().__init__()
-        barlow = config.loss == "barlow"
-        self.pair_loss = BarlowTwinsLoss(config.barlow_lambda) if barlow else VICRegLoss(*config.vicreg_weights)
+        self.pair_loss: PairLoss
+        if own is not None:
+            self.pair_loss = own if isinstance(own, PairLoss) else OwnLoss(own)
+        else:
+            barlow = config.loss == "barlow"
+            self.pair_loss = BarlowTwinsLoss(config.barlow_lambda) if barlow else VICRegLoss(*config.vicreg_weights)
         self.beta = config.kl_weight
         width = config.posterior_width if config.space == "h" else config.projector_width
         mixture = config.prior == "mixture" and config.space != "none"

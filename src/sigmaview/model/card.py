@@ -36,8 +36,8 @@ def summary_lines(scorer: Scorer) -> list[str]:
         f"Backbone {config.backbone} ({backbone}) at {config.side} px, with embeddings of {width} numbers.",
         *([_describe(record.spectrum)] if record.spectrum and len(record.reference_ids) > FEWEST_FOR_RANK else []),
         *([f"White level for high bit depths: {level}."] if level else []),
-        f"Recipe {config.recipe}: {LOSS_NAMES[config.loss]}, {SPACE_NAMES[config.space]}, {config.epochs} epochs on "
-        f"{record.training_images:,} images. Detectors: {', '.join(scorer.calibrations)}.",
+        f"Recipe {config.recipe}: {LOSS_NAMES.get(config.loss, 'a loss of its own')}, {SPACE_NAMES[config.space]}, "
+        f"{config.epochs} epochs on {record.training_images:,} images. Detectors: {', '.join(scorer.calibrations)}.",
     ]
 
 

@@ -14,6 +14,7 @@ from sigmaview.detect.calibration import DEFAULT_RATE
 from sigmaview.detect.monitor import Monitor
 from sigmaview.errors import SigmaviewError, explained_shortages
 from sigmaview.model import card, folder_swap, store
+from sigmaview.model.backbone_folder import write_backbone
 from sigmaview.model.calibrating import calibrated
 from sigmaview.model.places import Place
 from sigmaview.model.results import Columns, Results
@@ -131,6 +132,10 @@ class Model:
                 store.replace_calibration(self.folder, self.scorer, scorer)
         self.scorer = scorer
 
+    def export_backbone(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write a folder that timm opens as `local-dir:FOLDER`."""
+        write_backbone(self.scorer, Path(folder), overwrite)
+
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the model as a folder, whole or not at all."""
         with explained_shortages(), folder_swap.claimed(Path(folder)) as target:
@@ -140,8 +145,16 @@ class Model:
         self.folder = target
 
 
-def load(folder: str | Path, device: str | torch.device = CPU, precision: str | None = None) -> Model:
-    """Open a model folder. This runs none of its content, downloads nothing and reads nothing outside it."""
+def load(
+    folder: str | Path,
+    device: str | torch.device = CPU,
+    precision: str | None = None,
+    backbone: torch.nn.Module | None = None,
+) -> Model:
+    """Open a model folder. This runs none of its content, downloads nothing and reads nothing outside it.
+
+    A model that was fitted with a module of one's own needs one like it as `backbone`. A copy of it gets the weights.
+    """
     with folder_swap.unchanged(Path(folder)):
-        scorer = store.read_model(Path(folder), find_device(device), precision)
+        scorer = store.read_model(Path(folder), find_device(device), precision, backbone)
         return Model(scorer, store.read_log(Path(folder)), Path(folder).absolute())

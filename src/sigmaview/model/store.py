@@ -14,7 +14,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from sigmaview.config import with_settings
+from sigmaview.config import MODULE, Config, with_settings
 from sigmaview.data.sources.source import digest
 from sigmaview.detect import Calibration
 from sigmaview.detect.catalogue import from_definition
@@ -24,6 +24,7 @@ from sigmaview.model.extractor import FeatureExtractor
 from sigmaview.model.record import ModelRecord
 from sigmaview.model.scorer import Change, Scorer
 from sigmaview.nn import Network
+from sigmaview.nn.backbones import options_of
 from sigmaview.nn.sizes import size_that_sees_all
 from sigmaview.runtime import tensor_files
 from sigmaview.runtime.console import note
@@ -139,17 +140,18 @@ def read_log(folder: Path) -> str:
     return (folder / METRICS).read_text("utf-8", "replace")
 
 
-def read_model(folder: Path, device: torch.device, precision: str | None) -> Scorer:
+def read_model(folder: Path, device: torch.device, precision: str | None, module: nn.Module | None) -> Scorer:
     fields = _read_fields(folder)
     record = _record_of(fields, folder)
     weights, thresholds = (_read_tied(folder / name, fields) for name in (WEIGHTS, CALIBRATION))
     if fields["format_version"] == 1:
         weights = migrations.tensors_from_version_1(weights)
     config = with_settings(record.config, {"precision": precision or record.config.precision})
+    _check_module(folder, config, module, weights)
 
     def restored(built_on: str) -> Scorer:
         with torch.device(built_on):
-            extractor = FeatureExtractor(Network(config), config, record.features).eval()
+            extractor = FeatureExtractor(Network(config, brought=module), config, record.features).eval()
         with damaged_on_failure(folder):
             detectors = {name: from_definition(each) for name, each in record.detectors.items()}
             scorer = Scorer(record, extractor, detectors, {})
@@ -168,6 +170,20 @@ def read_model(folder: Path, device: torch.device, precision: str | None) -> Sco
             return _tried_on(scorer, device, folder)
     except MALFORMED as error:
         raise SigmaviewError(f"The model in {folder} cannot run here, on {device}: {cause_of(error)}.") from None
+
+
+def _check_module(folder: Path, config: Config, module: nn.Module | None, weights: Mapping[str, Tensor]) -> None:
+    if config.backbone != MODULE:
+        if module is not None:
+            raise SigmaviewError(f"{folder} builds its own backbone, {config.backbone}. Leave the module out.")
+        return
+    prefix = "extractor.network.backbone.net."
+    stored = {name.removeprefix(prefix): values.shape for name, values in weights.items() if name.startswith(prefix)}
+    if module is None or stored != {name: values.shape for name, values in module.state_dict().items()}:
+        raise SigmaviewError(
+            f"{folder} holds the weights of its author's own module, a {options_of(config).get('class')!s:.80}, "
+            "and no code. Build that module with the same layers, and call sigmaview.load(folder, backbone=module)."
+        )
 
 
 def _read_fields(folder: Path) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Backbones turn [n, 3, s, s] images in [0, 1] into one vector each. `with_maps` adds the maps at some depths."""
 
 import copy
+import json
 import math
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,18 @@ from torch import Tensor, nn
 from sigmaview.config import Config
 from sigmaview.errors import SigmaviewError, cause_of, explained_shortages
 from sigmaview.nn.convnet import ConvNet
+from sigmaview.nn.module_backbone import ModuleBackbone
 
 SMALL_IMAGE = 64
+LOADING_OPTIONS = ("pretrained", "checkpoint", "cache", "device")  # a model folder must not make timm read anything
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, Tensor]
+    normalisation: dict[str, Any]  # mean and std, as timm names them
+
+
+Brought: TypeAlias = Weights | nn.Module
 
 
 class TimmBackbone(nn.Module):
@@ -22,9 +33,9 @@ class TimmBackbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, config: Config, download: bool) -> None:
+    def __init__(self, config: Config, download: bool, weights: Weights | None) -> None:
         super().__init__()
-        self.net: Any = _create(config, download)
+        self.net: Any = _create(config, download, weights, config.side)
         published = self.net.pretrained_cfg
         self.width: int = getattr(self.net, "head_hidden_size", None) or self.net.num_features
         self.fixed_size = bool(published.get("fixed_input_size"))
@@ -61,6 +72,9 @@ class TimmBackbone(nn.Module):
         twin.net.blocks = twin.net.blocks[: self._stage(depth) + 1]
         return twin
 
+    def normalisation(self) -> dict[str, Any]:
+        return {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
+
     def _stage(self, depth: float) -> int:
         return math.ceil(depth * len(self.net.feature_info)) - 1
 
@@ -70,15 +84,37 @@ class TimmBackbone(nn.Module):
         return (images - one * self.mean) / (one * self.std)
 
 
-Backbone = ConvNet | TimmBackbone
+Backbone = ConvNet | TimmBackbone | ModuleBackbone
 
 
-def build_backbone(config: Config, download: bool) -> Backbone:
+def build_backbone(config: Config, download: bool, brought: Brought | None = None) -> Backbone:
+    """With `download`, it gets its pretrained weights: those that were `brought`, or else timm's."""
+    if isinstance(brought, nn.Module):
+        return ModuleBackbone(brought, config.side)
     if config.backbone != "convnet":
-        return TimmBackbone(config, download)
-    if config.pretrained:
+        return TimmBackbone(config, download, brought)
+    if config.pretrained and not config.backbone_digest:
         raise SigmaviewError("convnet has no pretrained weights. Use --recipe scratch, or a timm backbone.")
-    return ConvNet(config.side)
+    backbone = ConvNet(config.side)
+    if download and brought:
+        if brought.tensors["early.0.0.weight"].shape != backbone.get_parameter("early.0.0.weight").shape:
+            raise SigmaviewError(f"This convnet was trained at a size far from {config.side} px. Leave --size out.")
+        backbone.load_state_dict(brought.tensors)
+    return backbone
+
+
+def options_of(config: Config) -> dict[str, Any]:
+    try:
+        options = dict(json.loads(config.backbone_options or "{}"))
+    except (ValueError, TypeError, RecursionError):
+        raise SigmaviewError("backbone_options must be a JSON object of timm's arguments.") from None
+    if name := next((name for name in options if str(name).startswith(LOADING_OPTIONS)), None):
+        raise SigmaviewError(f"backbone_options may describe only the architecture, so leave {name} out.")
+    return options
+
+
+def has_small_stem(net: Any) -> bool:
+    return type(net).__name__ == "ResNet" and isinstance(net.maxpool, nn.Identity)
 
 
 def published_config(name: str) -> Any:
@@ -95,33 +131,45 @@ def published_config(name: str) -> Any:
     return published
 
 
-def _create(config: Config, download: bool) -> Any:
+def _create(config: Config, download: bool, weights: Weights | None, size: int | tuple[int, int]) -> Any:
     import timm
 
-    name, published = config.backbone, published_config(config.backbone)
-    if download and not published.has_weights:
+    name, published, options = config.backbone, published_config(config.backbone), options_of(config)
+    if download and not (published.has_weights or weights):
         raise SigmaviewError(f"timm has no pretrained weights for {name}. Use another backbone, or --recipe scratch.")
-    options: dict[str, Any] = {"img_size": config.side} if published.fixed_input_size else {}
+    small_stem = options.pop("small_stem", config.side <= SMALL_IMAGE and not config.pretrained)
+    options["num_classes"] = 0
+    options |= {"img_size": size} if published.fixed_input_size else {}
+    if download and weights:  # timm resamples the position embedding as it loads them
+        overlay = {
+            "state_dict": dict(weights.tensors),
+            "custom_load": False,
+            "num_classes": 0,
+            "input_size": (3, config.side, config.side),
+        }
+        options["pretrained_cfg_overlay"] = overlay | weights.normalisation
     try:
         with explained_shortages():
-            net: Any = timm.create_model(name, pretrained=download, num_classes=0, **options)
+            net: Any = timm.create_model(name, pretrained=download and not small_stem, **options)
     except Exception as error:  # the hub's and timm's errors share no base class
-        if not download or isinstance(error, SigmaviewError):
+        if isinstance(error, SigmaviewError) or not (download or config.backbone_options):
             raise
+        if weights or not download:
+            raise SigmaviewError(f"timm cannot build this {name} at {config.side} px: {cause_of(error)}.") from None
         raise SigmaviewError(f"The weights of {name} could not be loaded: {_remedy(error, published)}") from None
-    has_large_stem = isinstance(net, timm.models.ResNet)
-    if has_large_stem and config.side <= SMALL_IMAGE and not config.pretrained:
+    if small_stem and type(net).__name__ == "ResNet":
         net.conv1 = nn.Conv2d(3, net.bn1.num_features, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
+        if download and weights:
+            net.load_state_dict(weights.tensors)
     return net
 
 
-def position_embedding(config: Config, shape: tuple[int, int]) -> Tensor:
+def position_embedding(config: Config, shape: tuple[int, int], brought: Brought | None) -> Tensor:
     """Resample a transformer's from the published one, which is finer than that of the network at its own size."""
-    import timm
-
-    net: Any = timm.create_model(config.backbone, pretrained=config.pretrained, num_classes=0, img_size=shape)
-    return net.pos_embed.detach()
+    return _create(
+        config, config.pretrained, brought if isinstance(brought, Weights) else None, shape
+    ).pos_embed.detach()
 
 
 def _remedy(error: Exception, published: Any) -> str:

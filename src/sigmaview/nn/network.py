@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from sigmaview.config import Config
 from sigmaview.kernels.matmul import Linear
-from sigmaview.nn.backbones import build_backbone
+from sigmaview.nn.backbones import Brought, build_backbone
 from sigmaview.nn.gaussian import ClampedGaussianHead, Gaussian, GaussianHead
 from sigmaview.nn.projector import hidden_layers
 from sigmaview.runtime.device import at_least_float32
@@ -24,10 +24,10 @@ class Projection(NamedTuple):
 class Network(nn.Module):
     """Called on float [n, 3, size, size] images in [0, 1], it returns their embeddings."""
 
-    def __init__(self, config: Config, download: bool = False) -> None:
+    def __init__(self, config: Config, download: bool = False, brought: Brought | None = None) -> None:
         super().__init__()
         self.space = config.space
-        self.backbone = build_backbone(config, download)
+        self.backbone = build_backbone(config, download, brought)
         # A frozen backbone's own features serve better than a head trained on a few hundred images.
         self.embeds_mean = config.space == "h" and not config.frozen
         self.width = config.posterior_width if self.embeds_mean else self.backbone.width

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sigmaview.config import LARGEST_SIDE, SMALLEST_SIDE, Config
+from sigmaview.config import LARGEST_SIDE, MODULE, SMALLEST_SIDE, Config
 from sigmaview.errors import SigmaviewError, cause_of
 from sigmaview.nn.backbones import SMALL_IMAGE, build_backbone, published_config, view_side
 
@@ -22,7 +22,7 @@ def natural_size(config: Config, typical_side: int) -> int:
     """Choose the size where the user has not."""
     if config.backbone == "convnet":
         return min(max(typical_side, 16), SMALL_IMAGE)
-    if config.pretrained:
+    if config.pretrained and config.backbone != MODULE:
         with torch.device("meta"):
             backbone = build_backbone(replace(config, size=published_config(config.backbone).input_size[1]), False)
         return 168 if backbone.patch_size == (14, 14) else 224
@@ -32,6 +32,8 @@ def natural_size(config: Config, typical_side: int) -> int:
 def size_that_sees_all(config: Config) -> int:
     """Return the nearest size at which no patch grid or stride cuts off the right and bottom edges."""
     wanted, refusals = config.side, []
+    if config.backbone == MODULE:
+        return wanted
     nearby = range(min(wanted + FARTHEST_CHANGE, LARGEST_SIDE), max(wanted - FARTHEST_CHANGE, SMALLEST_SIDE) - 1, -1)
     for size in sorted(nearby, key=lambda size: abs(size - wanted)):
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sigmaview.losses.own import OwnFunction
 from sigmaview.nn import Network
 
 OnLog = Callable[[dict[str, float]], object]
@@ -17,6 +18,7 @@ class Hooks:
     on_log: OnLog | None = None
     on_epoch: OnEpoch | None = None
     deadline: float = math.inf  # of time.monotonic
+    loss: OwnFunction | None = None
 
     def measure(self, network: Network, epoch: int) -> Mapping[str, float]:
         """Call `on_epoch` so that it changes neither the running statistics nor the random numbers of the run."""

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from sigmaview.config import Config
 from sigmaview.losses import Objective
+from sigmaview.losses.own import OwnFunction
 from sigmaview.nn import Network, Projection
 from sigmaview.nn.backbones import view_side
 from sigmaview.nn.gaussian import share_near_bounds
@@ -37,10 +38,10 @@ class Observed(NamedTuple):
 
 
 class Learner(nn.Module):
-    def __init__(self, network: Network, config: Config, bf16: bool) -> None:
+    def __init__(self, network: Network, config: Config, bf16: bool, loss: OwnFunction | None = None) -> None:
         super().__init__()
         self.network = network
-        self.objective = Objective(config)
+        self.objective = Objective(config, loss)
         self.frozen, self.turn_weight, self.bf16 = config.frozen, config.turn_weight, bf16
         self.views = Views(view_side(network.backbone, config), config.views)
 

@@ -43,7 +43,7 @@ class Trainer:
     def __init__(self, network: Network, feed: Feed, state: TrainState, folder: Path, hooks: Hooks) -> None:
         config, device = state.config, feed.device
         self.feed, self.state, self.folder, self.network, self.hooks = feed, state, folder, network, hooks
-        learner = Learner(network, config, uses_bf16(device, config.precision))
+        learner = Learner(network, config, uses_bf16(device, config.precision), hooks.loss)
         learner.to(device, memory_format=memory_format(device)).train()  # type: ignore[call-overload]
         self.step = Step(learner, config, device)
         # A frozen backbone stays out of the checkpoint, since it never changes.

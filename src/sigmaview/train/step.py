@@ -16,7 +16,7 @@ from sigmaview.train.muon import Muon
 class Step:
     def __init__(self, learner: Learner, config: Config, device: torch.device) -> None:
         self.learner, self.clip = learner, config.clip
-        learner.network.backbone.requires_grad_(not config.frozen)
+        hold_early_weights(learner.network.backbone, 0 if config.frozen else config.learned_share)
         self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
         self.optimisers = _optimisers(learner, config, device)
         self.rates = [(group["lr"], float(group["lr"])) for each in self.optimisers for group in each.param_groups]
@@ -45,6 +45,14 @@ class Step:
                 torch.where(sound, values, old, out=values)
             self.bad_in_a_row.add_(1).mul_(bad)
         return observed._replace(terms={**observed.terms, "gradient_norm": norm, "skipped": bad})
+
+
+def hold_early_weights(backbone: nn.Module, learned_share: float) -> None:
+    """Only the last share of the weights learns, which also spares the early layers their backward pass."""
+    held = (1 - learned_share) * sum(weight.numel() for weight in backbone.parameters())
+    for weight in backbone.parameters():
+        held -= weight.numel()
+        weight.requires_grad_(weight.requires_grad and held < 0)
 
 
 def step_unless(bad: Tensor, optimiser: torch.optim.Optimizer) -> None:
