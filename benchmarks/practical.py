@@ -8,7 +8,6 @@ A job fits on four folds of the known classes, then scores the fifth and a withh
 
 import argparse
 import csv
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -64,7 +63,7 @@ def detection(data, name, scratch):
 
 
 def qualities(data, scratch):
-    """Uncertainty, intruders among the references, export and audit, on the flowers."""
+    """Uncertainty, intruders among the references and export, on the flowers."""
     index, steel = read_index(data / "flowers"), read_index(data / "steel")["path"]
     known = np.isin(index["fold"], ["0", "1", "2"])
     train, test = (
@@ -92,17 +91,7 @@ def qualities(data, scratch):
     tainted = sigmaview.fit([*index["path"][known].tolist(), *one_kind[:10]])
     caught = [each.score(one_kind[10:110])["foreign"].mean() for each in (model, tainted)]
     figures["steel_caught"] = {"clean_references": caught[0], "with_10_among_the_references": caught[1]}
-
-    folder = shutil.copytree(data / "flowers", scratch / "audited", copy_function=shutil.copyfile)
-    folder.chmod(0o755)
-    intruders = [*steel[[0, 400, 900]], *read_index(data / "tiles")["path"][[0, 700]]]
-    for number, path in enumerate(intruders):
-        for copy in range(6):
-            shutil.copyfile(path, folder / f"intruder{number}-{copy}.jpg")
-    audited = sigmaview.audit(folder, scratch / "audit")
-    order = audited.scores["id"][audited.strangest]
-    ranks = [next(rank for rank, name in enumerate(order, 1) if name.startswith(f"intruder{n}")) for n in range(5)]
-    return figures | {"audit_ranks_of_intruders": ranks}
+    return figures
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The paper's Figures 3 to 8, drawn from a section's results."""
+"""The paper's Figures 3 to 8, and the curves of training, drawn from a study's results."""
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -15,6 +15,7 @@ from PIL import Image
 
 from sigmaview.config import SPACE_NAMES
 from sigmaview.study.paper_tables import INFORMATION_NAMES
+from sigmaview.study.results import Record
 from sigmaview.study.sections import Section, Variant
 
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#cc3311"
@@ -22,6 +23,12 @@ COLOURS = (BLUE, ORANGE, "#009e73", "#cc79a7", "#56b4e9", RED)
 SHAPES = "os^DvP"
 AXIS_NAMES = {name: f"{title}, nats" for name, title in INFORMATION_NAMES.items()}
 AXIS_NAMES |= {"invariance": "Invariance loss", "regularisation": "Regularisation loss"}
+CURVES = {
+    "knn": "kNN accuracy",
+    "auroc/sigma_mean/": "AUROC of SigmaMean",
+    "auroc/sigma_std/": "AUROC of SigmaStd",
+    "auroc/sigma_stray/": "AUROC of sigma's distance from its mean",
+}
 
 
 @dataclass(frozen=True)
@@ -136,7 +143,33 @@ PAPER_FIGURES: dict[int, tuple[str, Callable[[Section], Figure]]] = {
 
 def draw(number: int, section: Section) -> Drawing:
     subject, make = PAPER_FIGURES[number]
-    figure, title = make(section), f"Figure {number}: {subject}"
+    return _drawing(f"figure-{number}", f"Figure {number}: {subject}", make(section))
+
+
+def draw_curves(results: Sequence[Record]) -> Drawing:
+    """One line for each model that was measured while it trained."""
+    figure, panels = _panels(len(CURVES), 3.5 + 3 * len(CURVES))
+    for result, colour, shape in zip(results, cycle(COLOURS), cycle([*SHAPES, "X"])):
+        curves, settings = result["curves"], result["settings"]
+        loss, space, beta, *_ = Variant.of(settings).words()
+        head = f", {settings.get('z_head')} head" * (settings["space"] == "z")
+        label = (
+            f"{loss} {space}{f', β = {beta}' * bool(beta)}{head}\n{settings['epochs']} epochs, seed {settings['seed']}"
+        )
+        for axes, prefix in zip(panels, CURVES, strict=True):
+            if lines := [np.array(values, float) for name, values in curves.items() if name.startswith(prefix)]:
+                axes.plot(
+                    curves["epoch"], np.mean(lines, axis=0), color=colour, marker=shape, markersize=3, label=label
+                )
+    for axes, (prefix, title) in zip(panels, CURVES.items(), strict=True):
+        axes.set(xlabel="Epoch", ylabel=title)
+        if prefix != "knn":
+            axes.axhline(0.5, color="grey", linestyle=":")
+            axes.set_ylim(0, 1)
+    return _drawing("curves", "During training. AUROC is the mean over the foreign sets, and 0.5 is chance.", figure)
+
+
+def _drawing(name: str, title: str, figure: Figure) -> Drawing:
     figure.suptitle(title, size=11)
     legend = {
         label: mark for axes in figure.axes for mark, label in zip(*axes.get_legend_handles_labels(), strict=True)
@@ -150,4 +183,4 @@ def draw(number: int, section: Section) -> Drawing:
     full, small = io.BytesIO(), io.BytesIO()
     figure.savefig(full, format="png")
     Image.open(full).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
-    return Drawing(f"figure-{number}", title, small.getvalue(), bool(legend))
+    return Drawing(name, title, small.getvalue(), bool(legend))

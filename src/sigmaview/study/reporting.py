@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 
 from sigmaview.config import EXECUTION_SETTINGS, Config, flatten
 from sigmaview.study.cell_tables import cell_tables
-from sigmaview.study.figures import PAPER_FIGURES, Drawing, draw
+from sigmaview.study.figures import PAPER_FIGURES, Drawing, draw, draw_curves
 from sigmaview.study.paper_tables import PAPER_TABLES
 from sigmaview.study.report_files import HEADING, replace_report
 from sigmaview.study.results import AXES, Record
@@ -40,6 +40,9 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> dict[str, 
     sections, out = read_sections(folders), out or folders[0]
     several = len(sections) > 1
     chapters = [_chapter(section, place if several else None) for place, section in enumerate(sections, 1)]
+    watched = {result["key"]: result for section in sections for result in section.results if result.get("curves")}
+    if watched:  # the curves of all setups share one figure, since they are compared and never averaged
+        chapters[0].figures.append(draw_curves([*watched.values()]))
     legend = LEGEND + " Setups differ in settings or data, and are never averaged together." * several
     templates = Environment(loader=PackageLoader("sigmaview.study"), autoescape=True, trim_blocks=True)
     templates.filters["base64"] = lambda png: base64.b64encode(png).decode()
