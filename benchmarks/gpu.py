@@ -19,7 +19,7 @@ from pathlib import Path
 import peer_training
 import torch
 from cifar import judge
-from measuring import RESULTS, save
+from measuring import RESULTS, median_seconds, save
 from peer_scoring import Files
 from PIL import Image
 from sklearn.datasets import load_sample_images
@@ -90,6 +90,36 @@ def trained(name, settings, run):
     return judge(model, run.data, limit, with_labelled_detectors=True)
 
 
+def pretrained(run):
+    """The GPU's machine has no network. Speed does not depend on the weights, so random ones stand in."""
+    return {"pretrained": False} | ({"backbone": "test_vit", "size": 32, "projector_width": 32} if run.toy else {})
+
+
+def score_in_detail(run):
+    """Images a second through `score`, from files of 900 px, on the device and on this machine's CPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        count, side = (24, 64) if run.toy else (512, 900)
+        paths = write_photos(map(Image.fromarray, load_sample_images().images), Path(folder), (side, side), count)
+        settings = pretrained(run) | {"detail": 64 if run.toy else 448, "epochs": 1}
+        sigmaview.fit(paths[:64], run.work / "detail", device=run.device, overwrite=True, **settings)
+        models = {"device": sigmaview.load(run.work / "detail", run.device), "cpu": sigmaview.load(run.work / "detail")}
+        taken = median_seconds({name: partial(model.score, paths) for name, model in models.items()}, rounds=1)
+        scores = [model.score(paths[-16:]) for model in models.values()]
+    differing = int((scores[0]["foreign"] != scores[1]["foreign"]).sum())
+    return {"images_a_second": {name: count / each for name, each in taken.items()}, "verdicts_that_differ": differing}
+
+
+def tune_speed(run):
+    """The second epoch of `tune`, eager and with the fast paths."""
+    source, figures = open_images(run.data / "train").subset(range(TOY_IMAGES if run.toy else 10_000)), {}
+    for name, changes in {"eager": {}, "fast": fast(run)}.items():
+        model = sigmaview.fit(source, recipe="tune", device=run.device, epochs=2, **pretrained(run), **changes)
+        first, last = ([line for line in model.metrics if line["epoch"] == epoch][-1] for epoch in (1, 2))
+        images = (last["step"] - first["step"]) * model.config.batch_size
+        figures[name] = {"images_a_second": images / (last["seconds"] - first["seconds"]), "loss": last["loss"]}
+    return conditions(model.config) | figures
+
+
 def training_runs():
     """Yield each run's name and settings: the six variants, `scratch`, more seeds, then the ablations."""
 
@@ -137,6 +167,7 @@ def main():
     run.deadline = end - SAVING_SECONDS
 
     tasks = {"tests": tests, "speed-32px": speed_32, "speed-224px": speed_224}
+    tasks |= {"score-in-detail": score_in_detail, "speed-tune": tune_speed}
     tasks |= {name: partial(trained, name, settings) for name, settings in training_runs()}
     missing = [name for name in tasks if run.only in name and not (run.results / f"{name}.json").exists()]
     while missing and time.monotonic() < run.deadline:

@@ -38,7 +38,7 @@ def paper(tmp_path_factory, roles, toy):
 
 
 def test_no_study_is_left_untested():
-    assert sorted([*ON_CIFAR, "imagenet"]) == shipped_names()
+    assert sorted([*ON_CIFAR, "imagenet", "long"]) == shipped_names()
 
 
 @pytest.mark.parametrize("number", range(3, 10))
@@ -71,6 +71,20 @@ def test_studies_that_share_a_folder_train_nothing_twice(paper, roles, toy, name
         monkeypatch.setattr(running, "cells_of", lambda *arguments: cells_of(*arguments)[:1])
     result = run(name, paper, roles, toy)
     assert (result["left"], result["done_now"]) == (0, name == "ood")
+
+
+def test_the_long_study_measures_along_the_way_what_it_measures_at_the_end(tmp_path, roles, toy):
+    done = run_study(
+        "long", tmp_path, roles.items(), overrides=toy | QUICK | {"epochs": 3, "evaluate_every": 3, "precision": "fp32"}
+    )
+    assert done["left"] == 0 and "figures/setup-1-curves.png" in write_report([tmp_path])["files"]
+    for result in (json.loads(path.read_text()) for path in tmp_path.glob("results/*")):
+        curves, final = result["curves"], {each["kind"]: each["result"] for each in result["evaluations"].values()}
+        assert curves["epoch"] == [1, 3] and curves["knn"][-1] == final["knn"]["top1"]
+        for name in ("sigma_mean", "sigma_std"):
+            assert curves[f"auroc/{name}/foreign.static"][-1] == pytest.approx(
+                final["ood"]["detectors"][name]["mean_auroc"], abs=0.03
+            )
 
 
 def test_the_shipped_grids_agree_on_mine():

@@ -62,7 +62,7 @@ def examine(
 
     labels = np.array(images.source.labels or [""] * len(images.source), object)[images.rows]
     check = check_labels(np.where(flaw == "blank", "", labels).tolist(), vectors[:count], graph, items, uncertainty)
-    doubted, hard = (check.suggested != labels) & ~np.isnan(check.errors), (flaw != "") | foreign
+    doubted, hard = (check.suggested != labels) & ~np.isnan(check.errors) & ~foreign, flaw != ""
     wrong = doubted & (check.errors > WRONG_ABOVE) & ~hard
     unclear = doubted & ~wrong & (hard | (uncertainty > uncertainty.quantile(1 - UNCLEAR_SHARE)).numpy())
 

@@ -12,7 +12,7 @@ from sigmaview.detect.detector import REASONS
 from sigmaview.detect.intruders import find_intruders
 from sigmaview.detect.neighbours import LocalDensity
 
-FOREIGN_ABOVE = 3.5  # spreads above the median
+FOREIGN_ABOVE, ODD_AS_A_WHOLE = 3.5, 2.5  # spreads above the median
 LEAST_SPREAD = 0.03  # of log distances: among pictures that are all alike, a few per cent is rounding
 PIECE = 4096
 # Each description, how much its main directions are stretched, and its name among the reasons.
@@ -35,7 +35,10 @@ def strangeness(table: Table, items: np.ndarray, bank: np.ndarray) -> Strangenes
         pieces = zip(table[name].split(PIECE), owners.split(PIECE), strict=True)
         logs = torch.cat([detector.evidence(Features(values.float(), own)) for values, own in pieces]).log().numpy()
         columns.append(_standardised((logs - np.median(logs[bank], axis=0)).max(axis=1), bank, LEAST_SPREAD))
-    reasons = np.array([REASONS[reason] for *_, reason in EVIDENCE], object)[np.argmax(columns, axis=0)]
+    # An image that is odd as a whole has odd patches too, and they are not the cause.
+    whole = np.max(columns[:2], axis=0) > ODD_AS_A_WHOLE
+    loudest = np.where(whole, np.argmax(columns[:2], axis=0), np.argmax(columns, axis=0))
+    reasons = np.array([REASONS[reason] for *_, reason in EVIDENCE], object)[loudest]
     return Strangeness(_standardised(np.logaddexp.reduce(columns), bank, 0.5), reasons)
 
 

@@ -55,8 +55,10 @@ def findings_of(
     pictures = read_pictures(source, small, describe.rule, THUMBNAIL_SIDE, THUMBNAIL_BYTES)
     pictures |= read_pictures(source, large, describe.rule, LARGE_SIDE, 0.75 * room)
 
-    local = [row for row in audit.findings["foreign"][:LARGE] if scores["reason"][row] == REASONS["patches"]]
-    heats = {row: _heat(row, near[row], images, describe) for row in local[:HEATED]}
+    is_local = scores["reason"] == REASONS["patches"]
+    heats = {
+        row: _heat([row, *near[row]], is_local[row], images, describe) for row in audit.findings["foreign"][:HEATED]
+    }
     exhibits = {
         row: Exhibit(heats.get(row), [Neighbour(source.ids[at], pictures.get(at), scores["label"][at]) for at in rows])
         for row, rows in near.items()
@@ -110,17 +112,17 @@ def _thumbnail_rows(sections: list[list[int]], neighbours: list[int], readable: 
 
 
 @torch.no_grad()
-def _heat(row: int, neighbours: list[int], images: Described, describe: Describer) -> Heat | None:
-    """How far each patch lies from those of the closest images, beside how far theirs lie from each other's."""
-    (batch,) = read_batches(images.source, describe.rule, [np.array([row, *neighbours])])
-    if len(neighbours) < 2 or set(batch.status) != {OK}:
+def _heat(rows: list[int], is_local: bool, images: Described, describe: Describer) -> Heat | None:
+    """How far each patch of the first row lies from those of the others, beside how far the second row's do."""
+    (batch,) = read_batches(images.source, describe.rule, [np.array(rows)])
+    if len(rows) < 3 or set(batch.status) != {OK}:
         return None
     patches = describe.extractor.from_pixels(torch.from_numpy(batch.pixels), ["patches"]).need("patches").float().cpu()
     own, usual = (
         squared_distances(patches[at].flatten(0, 1)[None], patches[at + 1 :].flatten(0, 2)).clamp(min=1e-6)
         for at in (0, 1)
     )
-    return heat_map((own / usual.quantile(0.98)).log().view(patches.shape[1:3]).numpy(), local_defect=True)
+    return heat_map((own / usual.quantile(0.98)).log().view(patches.shape[1:3]).numpy(), is_local)
 
 
 def _places(images: Described, first: list[int], describe: Describer) -> np.ndarray:

@@ -24,13 +24,14 @@ const labelled = (id, label) => (label && !id.startsWith(`${label}/`) ? `${id} (
 
 function facts(row) {
   if (row in data.causes) return [element("h3", {}, data.ids[row]), element("p", { className: "reason" }, data.causes[row])];
-  const [suggested, error] = data.review?.doubts[row] ?? [];
-  const [score, pValue, uncertainty] = ["score", "p_value", "uncertainty"].map((name) => figure(columns[name][row]));
   const [reason, label] = [data.reasons[row], data.labels?.[row]];
+  const [suggested, error] = data.review?.doubts[row] ?? [];
+  const doubt = reason?.includes("wrong label") ? `${(100 * error).toFixed(0)}% likely to be wrong: it looks like ${suggested}` : `closer to ${suggested}. It is too unclear to tell`;
+  const [score, pValue, uncertainty] = ["score", "p_value", "uncertainty"].map((name) => figure(columns[name][row]));
   return [
     element("div", { className: "heading" }, element("h3", {}, data.ids[row]), badge(row)),
     reason && element("p", { className: "reason" }, `Reason: ${reason}`),
-    suggested && element("p", { className: "remark" }, `Labelled ${label}, but looks like ${suggested}. Chance of a wrong label: ${(100 * error).toFixed(0)}%.`),
+    suggested && element("p", { className: "remark" }, `Labelled ${label}, but ${doubt}.`),
     reason && data.exhibits[row]?.remark && element("p", { className: "remark" }, data.exhibits[row].remark),
     element("p", { className: "muted" }, `Score ${score} · p-value ${pValue} · uncertainty ${uncertainty}`),
     label && !suggested && !data.ids[row].startsWith(`${label}/`) && element("p", { className: "muted" }, `Label: ${label}`),
