@@ -45,7 +45,9 @@ class Auditor:
         with (out / "given.csv").open("w", newline="") as file:
             lines = [(self.location, self.ids[row], label) for row, label in zip(rows, labels, strict=True)]
             csv.writer(file).writerows([("path", "inner_id", "label"), *lines])
-        return sigmaview.audit(out / "given.csv", out)
+        found = sigmaview.audit(out / "given.csv", out)
+        shutil.rmtree(out)
+        return found
 
 
 def quietly(work):
@@ -122,8 +124,8 @@ def planted_folder(data, name, folder):
     strangers = [image for other in SETS if other != name for image in read(data / SETS[other], 7, SEED)[0]]
     images += [image.resize(images[0].size) for image in strangers]
     kinds, origins = kinds + ["foreign"] * len(strangers), origins + [0] * len(strangers)
-    folder.mkdir()
-    for row, image in enumerate(images):
+    folder.mkdir(exist_ok=True)
+    for row, image in list(enumerate(images))[len(list(folder.iterdir())) :]:
         image.save(folder / f"{row:05}.png", compress_level=1)
     return np.array(kinds), np.array(origins), np.array(given)[origins]
 
@@ -194,7 +196,7 @@ def copies(data, name, scratch):
 
 
 def inspection(data, name, scratch):
-    found = sigmaview.audit(data / "inspection" / name / "train")
+    found = sigmaview.audit(data / "inspection" / name / "train", scratch)
     counts = {name: len(rows) for name, rows in found.findings.items() if rows}
     return {
         "images": len(found.scores["id"]),
@@ -204,8 +206,8 @@ def inspection(data, name, scratch):
 
 
 def leaks(data, name, scratch):
-    """The real CIFAR-10. The page is left in the working folder, to look at."""
-    found = sigmaview.audit(data / "cifar10/test", "cifar10-audit", against=data / "cifar10/train")
+    """The real CIFAR-10. Give --work to look at its page."""
+    found = sigmaview.audit(data / "cifar10/test", scratch, against=data / "cifar10/train")
     entropy, doubted = open_images(data / "cifar10/test").column("human_entropy"), found.findings["wrong label"]
     return {
         "findings": {name: len(rows) for name, rows in found.findings.items()},
@@ -260,12 +262,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("parts", nargs="+", choices=[part.__name__ for part in PARTS])
+    parser.add_argument("--work", type=Path, help="a folder that keeps the embeddings for the next run")
     arguments = parser.parse_args()
     for part, names in PARTS.items():
         if part.__name__ in arguments.parts:
             figures = {}
             for name in names:
                 with tempfile.TemporaryDirectory() as scratch:
-                    figures[name] = part(arguments.data, name, Path(scratch))
+                    folder = Path(
+                        scratch if part is speed else arguments.work or scratch, part.__name__, name
+                    ).absolute()
+                    folder.mkdir(parents=True, exist_ok=True)
+                    figures[name] = part(arguments.data, name, folder)
                 print(name, figures[name], flush=True)
             save(f"audit-{part.__name__}", figures, ", ".join(names))

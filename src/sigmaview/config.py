@@ -49,6 +49,11 @@ class ViewSettings:
     shift: Annotated[float, Field(ge=0, le=0.25)] = 0.015
     recode: bool = True
 
+    @property
+    def judges_layout(self) -> bool:
+        """Whether colour or position is to count as a defect."""
+        return self.keep_colour or not (self.exposure and self.shift)
+
 
 @dataclass(frozen=True, config=STRICT)
 class Config:

@@ -54,7 +54,9 @@ def findings_for(scores, threshold=5.0, copies=(), **changes):
     if copies:
         table |= {"findings": np.where(values > threshold, "foreign", "").astype(object)}
         named = {name: [] for name in FINDINGS} | {"copy": [row for rows in copies for row in rows[1:]]}
-        changes["review"] = Review(named, [], [(rows, "why") for rows in copies], {}, {"path": list(scores)})
+        changes["review"] = Review(
+            named, {"doubtful": [], "unclear": []}, [(rows, "why") for rows in copies], {}, {"path": list(scores)}
+        )
     return replace(findings, **changes)
 
 

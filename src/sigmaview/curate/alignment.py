@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sigmaview.kernels.matmul import inner_products
 from sigmaview.views.geometry import resampling_matrix
 
 COARSE_SIDE, ALIGNED_SIDE, COMPARED_SIDE = 12, 24, 32
@@ -40,17 +41,28 @@ def _unit(pictures: Tensor) -> Tensor:
     return functional.normalize(values - values.mean(dim=-1, keepdim=True), dim=-1)
 
 
+def coarse_detail(pictures: Tensor) -> Tensor:
+    """Turn [..., COARSE_SIDE, COARSE_SIDE] pictures into unit vectors without their smoothest parts."""
+    return functional.normalize(inner_products(pictures.flatten(-2), _coarse_filter()), dim=-1)
+
+
+@cache
+def _coarse_filter() -> Tensor:
+    return _detail(torch.eye(COARSE_SIDE**2).unflatten(1, (COARSE_SIDE, -1)), 3).flatten(1).T.contiguous()
+
+
 def best_crops(wholes: Tensor, parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Try each of [n, k, COARSE_SIDE, COARSE_SIDE] `parts`, in every orientation, on crops of its whole.
+    """Try each of the [n, k] `parts`, which `coarse_detail` made, in every orientation on crops of its whole.
 
     Return the best correlation, [n, k], with its orientation and its warp.
     """
     (starts, lengths), side = _spans(), wholes.shape[-1]
     weights = resampling_matrix(starts * side, lengths * side, side, COARSE_SIDE, starts < 0).flatten(0, 1)
-    crops = (weights @ wholes.float() @ weights.T).view(len(wholes), len(starts), COARSE_SIDE, len(starts), COARSE_SIDE)
-    products = (
-        _unit(oriented(_detail(parts, 3))).flatten(1, 2) @ _unit(_detail(crops.transpose(2, 3), 3)).flatten(1, 2).mT
-    )
+    crops = inner_products(inner_products(wholes.mT.float().contiguous(), weights).mT.contiguous(), weights)
+    crops = crops.view(len(wholes), len(starts), COARSE_SIDE, len(starts), COARSE_SIDE).transpose(2, 3)
+    places = oriented(torch.arange(COARSE_SIDE**2).view(COARSE_SIDE, -1)).flatten()
+    turned = parts.flatten(0, 1).index_select(1, places).view(len(wholes), -1, COARSE_SIDE**2)
+    products = turned @ coarse_detail(crops).flatten(1, 2).mT
     correlation, best = products.view(*parts.shape[:2], -1).max(dim=2)
     orientation, down, across = torch.unravel_index(best, (8, len(starts), len(starts)))
     centres, zero = 2 * starts + lengths - 1, torch.zeros_like(correlation)

@@ -21,7 +21,7 @@ MOST_RESIDUAL, NEGLIGIBLE_RESIDUAL, BACKGROUND_SHARE = 0.15, 0.005, 0.25
 FAINT, FAINT_DISCOUNT = 6, 0.3  # coding takes much of the detail of a picture that deviates by so few grey levels
 STRIPED = 0.15  # below this isotropy, different pictures match ever more easily
 MOST_LOG_AREA = 0.9
-LOOK_ALIKE_SHARE, FEWEST_LOOK_ALIKES, LOOK_ALIKE_MARGIN = 0.05, 6, 0.5
+LOOK_ALIKE_SHARE, FEWEST_LOOK_ALIKES, LOOK_ALIKE_MARGIN = 0.1, 6, 0.5
 # Of half the side: how far a crop may stray over the edge, a plain copy from its place, and the least that a crop cuts.
 OVERHANG, IN_PLACE, LEAST_CROP = 0.02, 0.006, 0.02
 
@@ -62,16 +62,21 @@ def _edited_copies(thumbnails: Tensor, faint: Tensor, neighbours: Tensor) -> tup
     def lowest(chosen: Tensor) -> Tensor:
         return torch.ones(len(thumbnails)).scatter_reduce(0, one[chosen], found[chosen], "amin")
 
-    # Where many images have a close match that no edit explains, as under a fixed camera, a copy must be closer still.
     is_edit, area = _is_edit(warps), torch.linalg.det(warps[:, :, :2])
-    unexplained = lowest(is_background | ~is_edit).sort().values
-    rank = max(FEWEST_LOOK_ALIKES, round(LOOK_ALIKE_SHARE * len(thumbnails)))
-    most = LOOK_ALIKE_MARGIN * float(unexplained[rank]) if rank < len(unexplained) else 1
+    most = _most_residual(lowest(is_background | ~is_edit))
     background = lowest(is_background)
     local = (BACKGROUND_SHARE * torch.maximum(background[one], background[other])).clamp(min=NEGLIGIBLE_RESIDUAL)
-    same = found < local.clamp(max=min(most, MOST_RESIDUAL)) * (isotropy / STRIPED).clamp(0.02, 1)
-    same &= (is_edit | (most >= MOST_RESIDUAL)) & (area.log().abs() < MOST_LOG_AREA)
+    same = found < local.clamp(max=most) * (isotropy / STRIPED).clamp(0.02, 1)
+    same &= (is_edit | (most == MOST_RESIDUAL)) & (area.log().abs() < MOST_LOG_AREA)
     return one[same].numpy(), other[same].numpy(), area[same].numpy()
+
+
+def _most_residual(unexplained: Tensor) -> float:
+    """Where many images have a close match that no edit explains, as under a fixed camera, a copy is closer still."""
+    close = unexplained[unexplained < MOST_RESIDUAL].sort().values
+    if len(close) <= max(FEWEST_LOOK_ALIKES, LOOK_ALIKE_SHARE * len(unexplained)):
+        return MOST_RESIDUAL
+    return LOOK_ALIKE_MARGIN * float(close[max(FEWEST_LOOK_ALIKES, round(LOOK_ALIKE_SHARE / 2 * len(unexplained)))])
 
 
 def _candidates(thumbnails: Tensor, neighbours: Tensor) -> tuple[Tensor, ...]:
@@ -80,7 +85,8 @@ def _candidates(thumbnails: Tensor, neighbours: Tensor) -> tuple[Tensor, ...]:
     coarse = torch.cat([alignment.shrunk(piece, alignment.COARSE_SIDE) for piece in thumbnails.split(4096)])
     others = torch.cat([neighbours, neighbour_graph(_layouts(coarse), BY_LAYOUT)[1]], dim=1).sort(dim=1).values
     void = (others < 0) | (others == own[:, None]) | (others.diff(dim=1, prepend=own[:, None] * 0 - 1) == 0)
-    pieces = [alignment.best_crops(thumbnails[rows], coarse[others[rows]]) for rows in own.split(PIECE)]
+    parts = alignment.coarse_detail(coarse)
+    pieces = [alignment.best_crops(thumbnails[rows], parts[others[rows]]) for rows in own.split(PIECE // 4)]
     correlations, orientations, warps = map(torch.cat, zip(*pieces, strict=True))
     correlations, order = correlations.masked_fill(void, 0).sort(dim=1, descending=True)
     ranks = torch.arange(order.shape[1])

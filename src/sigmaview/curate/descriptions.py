@@ -43,6 +43,10 @@ class Described:
     read: int  # how many were not known before
     multi_frame: int
 
+    @property
+    def labels(self) -> np.ndarray:
+        return np.array(self.source.labels or [""] * len(self.source), object)[self.rows]
+
 
 @dataclass(frozen=True)
 class Describer:

@@ -44,7 +44,7 @@ def examine(
 ) -> Examination:
     """With a `rate`, that share of the images is foreign, in place of those that stand apart."""
     table, count, tables = images.table, len(images.rows), [each.table for each in (images, against) if each]
-    flaws = [quality.spoilt(each) for each in tables]
+    flaws = [quality.spoilt(each.table, each.labels) for each in (images, against) if each]
     flaw, vectors = flaws[0], joint_vectors(tables)
     distances, neighbours = neighbour_graph(normalize(vectors), NEIGHBOURS)
     both = {name: torch.cat([each[name] for each in tables]) for name in ("thumbnail", "checksum", "deviation")}
@@ -60,7 +60,7 @@ def examine(
     )
     foreign = (np.float32(strange.scores) > threshold) & (flaw == "")
 
-    labels = np.array(images.source.labels or [""] * len(images.source), object)[images.rows]
+    labels = images.labels
     check = check_labels(np.where(flaw == "blank", "", labels).tolist(), vectors[:count], graph, items, uncertainty)
     doubted, hard = (check.suggested != labels) & ~np.isnan(check.errors) & ~foreign, flaw != ""
     wrong = doubted & (check.errors > WRONG_ABOVE) & ~hard

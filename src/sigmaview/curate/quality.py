@@ -13,7 +13,7 @@ from sigmaview.views.geometry import resize
 FLAT, NEARLY_FLAT, COLOURLESS, DARK = 0.25, 3, 6, 50
 # As shares of the set's median.
 BLANK_SHARE, DARK_SHARE, BLURRED_SHARE = 0.15, 0.35, 0.28
-BLURRED_SPREADS = 2.5
+BLURRED_SPREADS, FEWEST_IN_A_CLASS = 2.5, 20
 ROUNDING = 0.05
 
 
@@ -53,7 +53,7 @@ def spread_of(values: np.ndarray) -> float:
     return float(np.subtract(*np.quantile(values, [0.85, 0.15])) / 2)
 
 
-def spoilt(measures: dict[str, Tensor]) -> np.ndarray:
+def spoilt(measures: dict[str, Tensor], labels: np.ndarray) -> np.ndarray:
     """Return "blank", "dark", "blurred" or "" for each image."""
     deviation, colour, highlights, sharpness = (
         measures[name].numpy() for name in ("deviation", "colour", "highlights", "sharpness")
@@ -62,5 +62,9 @@ def spoilt(measures: dict[str, Tensor]) -> np.ndarray:
     dark = highlights < min(DARK, DARK_SHARE * np.median(highlights))
     blank = (deviation < FLAT) | (nearly_flat & (colour < COLOURLESS) & ~dark)
     margin = max(-math.log(BLURRED_SHARE), BLURRED_SPREADS * spread_of(sharpness))
-    blurred = sharpness < np.median(sharpness) - margin
+    median, (_, classes, sizes) = np.median(sharpness), np.unique(labels, return_inverse=True, return_counts=True)
+    usual = np.full(len(sharpness), median)
+    for number in np.flatnonzero(sizes >= FEWEST_IN_A_CLASS):  # a class may be soft by nature, up to a point
+        usual[classes == number] = np.clip(np.median(sharpness[classes == number]), median - margin / 2, median)
+    blurred = sharpness < usual - margin
     return np.select([blank, dark, blurred], ["blank", "dark", "blurred"], "").astype(object)

@@ -12,6 +12,7 @@ from sigmaview.data import OK, read_batches
 from sigmaview.data.sources.parts import manifest_cells
 from sigmaview.detect.detector import REASONS
 from sigmaview.kernels.search import sample_rows, squared_distances
+from sigmaview.model.results import Columns
 from sigmaview.report.findings import Exhibit, Findings, Neighbour, Review
 from sigmaview.report.heat import Heat, heat_map
 from sigmaview.report.layout import flatten
@@ -24,7 +25,7 @@ from sigmaview.report.reading import (
     read_pictures,
 )
 
-GALLERY, LARGE, COMPARED, HEATED = 12, 24, 48, 8  # so many of a kind are shown; enlarged; beside neighbours; with heat
+GALLERY, LARGE, COMPARED, HEATED = 12, 24, 48, 6  # so many of a kind are shown; enlarged; beside neighbours; with heat
 NEIGHBOURS, FIRST_MEMBERS = 3, 6  # the second as in review.js
 ON_THE_MAP, MOST_LEAKS = 300, 500
 
@@ -36,28 +37,26 @@ def findings_of(
     strangest, uncertain = (
         [row for row in order if row in clean][:GALLERY] for order in (audit.strangest, audit.uncertain)
     )
-    unclear = sorted(np.flatnonzero(scores["unclear"]).tolist(), key=lambda row: -scores["label_error"][row])
-    compared = [
-        *(
-            row
-            for rows in (audit.findings["foreign"], audit.findings["wrong label"], unclear)
-            for row in rows[:COMPARED]
-        ),
-        *strangest,
-    ]
+    doubts = _doubts(scores)
+    judged = audit.findings["foreign"], audit.findings["wrong label"], *doubts.values()
+    compared = [*(row for rows in judged for row in rows[:COMPARED]), *strangest]
     near = {row: _neighbours(row, found, images) for row in compared}
     leaks = {int(images.rows[row]): other for row, other in found.leaks.items()}
 
     room = large_bytes(round(1.4 * len(source)))  # each row also holds its line of the manifest
     large = {*audit.findings["foreign"][:LARGE], *audit.findings["wrong label"][:LARGE], *strangest, *uncertain}
-    sections = [[row for rows in audit.duplicates for row in rows[:FIRST_MEMBERS]], unclear, *audit.findings.values()]
+    sections = [
+        [row for rows in audit.duplicates for row in rows[:FIRST_MEMBERS]],
+        *doubts.values(),
+        *audit.findings.values(),
+    ]
     small = _thumbnail_rows(sections, [row for rows in near.values() for row in rows], images.rows) - large
     pictures = read_pictures(source, small, describe.rule, THUMBNAIL_SIDE, THUMBNAIL_BYTES)
     pictures |= read_pictures(source, large, describe.rule, LARGE_SIDE, 0.75 * room)
 
     is_local = scores["reason"] == REASONS["patches"]
     heats = {
-        row: _heat([row, *near[row]], is_local[row], images, describe) for row in audit.findings["foreign"][:HEATED]
+        row: _heat([row, *near[row][:2]], is_local[row], images, describe) for row in audit.findings["foreign"][:HEATED]
     }
     exhibits = {
         row: Exhibit(heats.get(row), [Neighbour(source.ids[at], pictures.get(at), scores["label"][at]) for at in rows])
@@ -89,8 +88,19 @@ def findings_of(
         uncertain=uncertain,
         labels=source.labels,
         location=source.location,
-        review=Review(audit.findings, unclear, sets, partners, manifest_cells(source, images.files)),
+        review=Review(audit.findings, doubts, sets, partners, manifest_cells(source, images.files)),
     )
+
+
+def _doubts(scores: Columns) -> dict[str, list[int]]:
+    """The images that look more like another class and have no finding, the likeliest errors first."""
+    errors = scores["label_error"]
+    rows = np.flatnonzero(
+        (scores["suggested_label"] != scores["label"]) & ~np.isnan(errors) & (scores["findings"] == "")
+    )
+    unclear, doubtful = np.flatnonzero(scores["unclear"]), rows[~scores["unclear"][rows]]
+    unclear, doubtful = (each[np.argsort(-errors[each], kind="stable")].tolist() for each in (unclear, doubtful))
+    return {"doubtful": doubtful[:COMPARED], "unclear": unclear}
 
 
 def _neighbours(row: int, found: Examination, images: Described) -> list[int]:

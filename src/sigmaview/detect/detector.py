@@ -77,7 +77,7 @@ class Features:
 class Explained(NamedTuple):
     scores: Tensor
     loudest: Tensor  # the place in `reasons` of the evidence that added most to each score
-    heat: Tensor | None = None  # what `each_patch` gives, where scoring yields it anyway
+    heat: Tensor | None = None  # a score for each patch, where scoring yields it anyway
     marks: Tensor | None = None  # what `KnownDefects` compares
 
 

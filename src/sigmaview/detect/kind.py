@@ -82,11 +82,6 @@ class Kind(Detector):
     def forward(self, features: Features) -> Tensor:
         return self.explain(features).scores
 
-    def each_patch(self, features: Features) -> Tensor | None:
-        for gaussian in self.gaussians:
-            return gaussian.measure(features, self.accepted.get_buffer("patches"))[0].log() - self.usual_patch
-        return None
-
     def accept(self, good: Features) -> None:
         """Of the patches, only those are kept that are odder than a usual image's oddest."""
         for name, part in self.named.items():

@@ -28,7 +28,7 @@ class Mixture(Detector):
         self.inspects = any("patches" in kind.judged for kind in kinds)
 
     def needs(self) -> set[str]:
-        read = {name for kind in self.detectors for name in kind.needs()} or {"texture", "patches", "layout"}
+        read = {name for kind in self.detectors for name in kind.needs()} or {"texture", "patches"}
         return {"contrast", "identity", *read}
 
     def needs_to_fit(self) -> set[str]:
@@ -43,8 +43,8 @@ class Mixture(Detector):
             own = kind.explain(features)
             found.append(own._replace(loudest=own.loudest + first))
             first += len(kind.reasons())
-        score, reason, heat, marks = (self._of_nearest_kind(values, features) for values in zip(*found, strict=True))
-        marks = marks if self.inspects else normalize(features.embedding)[:, None]
+        score, reason, heat, marks = self._of_nearest_kind(found, features)
+        marks = self.marks_of(features, marks)
         if self.defects.bad.numel():
             gain = self.defects(marks, features.identity)
             score, reason = score + gain, torch.where(gain > score.clamp(min=0), first + 1, reason)
@@ -56,7 +56,11 @@ class Mixture(Detector):
         return self.explain(features).scores
 
     def each_patch(self, features: Features) -> Tensor | None:
-        return self._of_nearest_kind([kind.each_patch(features) for kind in self.detectors], features)
+        return self.explain(features).heat
+
+    def marks_of(self, features: Features, of_patches: Any) -> Tensor:
+        """Known defects are compared by their oddest patches, or as whole images where patches do not judge."""
+        return of_patches if self.inspects else normalize(features.embedding)[:, None]
 
     def accept(self, good: Features) -> None:
         """Let these images and their like pass. No score rises, so the calibration holds as it is."""
@@ -69,8 +73,12 @@ class Mixture(Detector):
         centroids = torch.stack([kind.centroid for kind in self.detectors])
         return (normalize(features.embedding) @ centroids.T).argmax(dim=1)
 
-    def _of_nearest_kind(self, values: Sequence[Any], features: Features) -> Any:
-        if len(values) == 1 or values[0] is None:
-            return values[0]
+    def _of_nearest_kind(self, found: list[Explained], features: Features) -> Explained:
+        if len(found) == 1:
+            return found[0]
         nearest = self._nearest_kind(features)
-        return torch.stack(list(values))[nearest, torch.arange(nearest.shape[0], device=nearest.device)]
+        rows = torch.arange(nearest.shape[0], device=nearest.device)
+        fields: Any = (
+            None if each[0] is None else torch.stack(each)[nearest, rows] for each in zip(*found, strict=True)
+        )
+        return Explained(*fields)

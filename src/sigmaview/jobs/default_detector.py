@@ -53,7 +53,7 @@ def fit_default(extracted: Extracted, side: float) -> tuple[Mixture, Calibration
         Mixture([each.detector for each in fitted], blank_below),
         Features.join([f.normal for f in fitted]),
     )
-    marks = normal.need("marks") if mixture.inspects else normalize(normal.embedding)[:, None]
+    marks = mixture.marks_of(normal, normal.marks)
     scores = torch.from_numpy(np.concatenate([each.normal_scores.ravel() for each in fitted]))
     mixture.to(marks.device).defects.keep_normal(marks, normal.need("identity"), scores.to(marks.device))
     calibration = Calibration.of(scores.numpy().reshape(2, -1), extracted.split.items[extracted.split.calibration])
@@ -99,7 +99,7 @@ def _sorted_into_kinds(extracted: Extracted) -> np.ndarray:
 def _examples(extracted: Extracted, rows: np.ndarray, others: np.ndarray, bar: tqdm) -> tuple[Examples, np.ndarray]:
     extractor, pool, items = extracted.extractor, extracted.pool, torch.from_numpy(extracted.split.items)
     config, wanted = extractor.config, {"texture", *["patches"] * bool(extractor.config.patch_bank_size)}
-    wanted |= {"layout"} if config.views.keep_colour or not (config.views.exposure and config.views.shift) else set()
+    wanted |= {"layout"} if config.views.judges_layout else set()
     normal: dict[str, torch.Tensor] = {}
 
     def keep(places: np.ndarray, features: Features) -> None:

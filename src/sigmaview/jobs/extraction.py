@@ -42,6 +42,7 @@ class Extracted:
         skipped = {"mean", "sigma", "identity", *["patches"] * (not extractor.config.patch_bank_size)}
         to_fit = HEAD_INPUTS.union(*(detector.needs_to_fit() for detector in detectors)) - skipped
         to_score = to_fit.union(*(detector.needs() for detector in detectors)) - skipped
+        to_score |= {"layout"} if extractor.config.frozen and extractor.config.views.judges_layout else set()
         patches_each = math.ceil(1.1 * extractor.config.patch_bank_size / split.references.sum())
         views = Views(extractor.config.side, extractor.config.views)
 

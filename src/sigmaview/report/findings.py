@@ -33,7 +33,7 @@ class Review:
     """What an audit adds to a report, for a person to act on."""
 
     findings: dict[str, list[int]]  # rows by the finding's name, in display order
-    unclear: list[int]
+    doubts: dict[str, list[int]]  # the rows whose labels are "doubtful" and "unclear", which is no finding
     sets: list[tuple[list[int], str]]  # the rows of copies, and why the first is the one to keep
     leaks: dict[int, Neighbour]  # each row's copy in the other set
     manifest: dict[str, Sequence[str]]  # a cell for every row

@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 from sigmaview.data import OK, Images, ImageSource, read_batches, row_batches
 from sigmaview.detect.detector import REASONS
 from sigmaview.kernels.search import nearest, sample_rows
-from sigmaview.model.extractor import PATCHES
 from sigmaview.model.results import Results
 from sigmaview.model.scorer import Scorer
 from sigmaview.report.findings import Exhibit, Findings, Neighbour
@@ -98,7 +97,7 @@ def _exhibits(
     """
     default, knn, rule = scorer.detectors["default"], scorer.detectors["knn"], scorer.record.rule
     bank, owners, ids = knn.get_buffer("bank"), knn.get_buffer("owners"), scorer.record.reference_ids
-    wanted = {"identity", "patches", *PATCHES & default.needs()}
+    wanted = {"identity", *default.needs()}
     heats, neighbours = {}, {}
     groups = [row for row in rows if row in heated], [row for row in rows if row not in heated]
     batches = (batch for group in groups for batch in row_batches(np.array(group), scorer.extractor.batch_size))

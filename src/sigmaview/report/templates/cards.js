@@ -26,7 +26,7 @@ function facts(row) {
   if (row in data.causes) return [element("h3", {}, data.ids[row]), element("p", { className: "reason" }, data.causes[row])];
   const [reason, label] = [data.reasons[row], data.labels?.[row]];
   const [suggested, error] = data.review?.doubts[row] ?? [];
-  const doubt = reason?.includes("wrong label") ? `${(100 * error).toFixed(0)}% likely to be wrong: it looks like ${suggested}` : `closer to ${suggested}. It is too unclear to tell`;
+  const doubt = reason?.includes("wrong label") ? `${(100 * error).toFixed(0)}% likely to be wrong: it looks like ${suggested}` : `closer to ${suggested}`;
   const [score, pValue, uncertainty] = ["score", "p_value", "uncertainty"].map((name) => figure(columns[name][row]));
   return [
     element("div", { className: "heading" }, element("h3", {}, data.ids[row]), badge(row)),
