@@ -61,6 +61,7 @@ def test_results_go_into_a_data_frame_and_a_data_frame_goes_in(inspector, tmp_pa
         assert list(pd.DataFrame(table)["id"]) == list(frame["path"])
     assert np.array_equal(np.stack(pd.DataFrame(inspector.embed_table(paths))["embedding"]), inspector.embed(paths))
     assert list(pd.DataFrame(found.copies)["keep"]) == [True, False] and list(found.scores["label"][-2:]) == ["1", ""]
+    assert list(inspector.similar(paths[3], inspector.embed_table(frame), 1)["id"]) == [paths[3]]
     assert "&lt;i&gt;gone" in found._repr_html_() and "<i>" not in found._repr_html_()
     assert "Calibrated on 60 images" in inspector._repr_html_()
 

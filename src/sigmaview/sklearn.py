@@ -1,5 +1,7 @@
 """Estimators for scikit-learn. `X` is any input of `sigmaview.fit`, such as a list of paths or an array of images."""
 
+import io
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,7 +51,9 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
     """Turns images into embeddings. An unreadable image gives a row of NaN."""
 
     def fit(self, X: Images, y: object = None) -> Self:
-        self._fit(X, **FEW_REFERENCES if make_config(self.recipe).frozen else {})
+        is_frozen = self.model is None and make_config(self.recipe).frozen
+        with redirect_stderr(io.StringIO()) if is_frozen else nullcontext():  # notes on the references would mislead
+            self._fit(X, **FEW_REFERENCES if is_frozen else {})
         self._n_features_out = self.model_.network.width
         return self
 

@@ -6,7 +6,7 @@ from samples import scenes
 from torch.nn.functional import normalize
 
 from sigmaview.curate.copies import find_copies
-from sigmaview.curate.keeping import copy_sets
+from sigmaview.curate.keeping import copy_sets, label_doubts
 from sigmaview.kernels import search
 
 EDITS = [
@@ -32,8 +32,13 @@ def test_each_edit_is_found_and_nothing_else(seed):
 def test_the_copy_to_keep_follows_the_merits_in_order():
     sizes = torch.tensor([[9, 9], [5, 5], [4, 4], [8, 8], [9, 9], [5, 5], [7, 7]])
     table = {"size": sizes, "colour": torch.full((7,), 9.0), "sharpness": torch.zeros(7)}
-    errors, cropped = np.array([0, 0, 0, 0.9, 0.9, 0, 0]), np.arange(7) == 0
-    found = copy_sets(np.array([0, 0, 0, 1, 1, 1, 2]), table, np.zeros(7, bool), errors, cropped)
+    sets, errors, cropped = (
+        np.array([0, 0, 0, 1, 1, 1, 2]),
+        np.array([0, 0.2, 0, 0.1, 0.1, 0.001, 0]),
+        np.arange(7) == 0,
+    )
+    doubts = label_doubts(sets, np.array([*"aaabbaa"]), errors)
+    found = copy_sets(sets, table, np.zeros(7, bool), cropped, np.zeros(7), doubts)
     assert found == [([1, 0, 2], "it is not cropped; it has the most pixels"), ([5, 3, 4], "its label fits best")]
 
 

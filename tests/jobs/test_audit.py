@@ -73,6 +73,27 @@ def test_leaks_and_the_clean_manifest_of_images_inside_a_file(tmp_path):
     assert sigmaview.fit(tmp_path / "out" / "clean.csv", **PARTS).scorer.record.reference_ids[0] == clean.ids[0]
 
 
+def test_a_folder_of_splits_shares_its_labels_and_its_manifest_trains_on_one(tmp_path):
+    seen, made = scenes(20, 0), parts(20, 0)
+    for name, pixels in {
+        "train/scenes": seen[:15],
+        "train/parts": [*made[:15], seen[1]],
+        "test/scenes": [*seen[15:], seen[0, ::-1]],
+        "test/parts": made[15:],
+        "ground_truth/parts": made[:2] * 0,
+    }.items():
+        write_folder(tmp_path / "all" / name, pixels)
+    found = sigmaview.audit(tmp_path / "all", tmp_path / "out", **PARTS)
+    findings = dict(zip(found.scores["id"], found.scores["findings"], strict=True))
+    assert set(found.scores["label"]) == {"scenes", "parts"} and len(findings) == 42
+    assert (findings["test/scenes/0005.png"], list(found.leaks["against_id"])) == ("leak", ["train/scenes/0000.png"])
+    assert (findings["train/parts/0015.png"], findings["train/scenes/0001.png"]) == ("copy; wrong label", "")
+    trained_on = open_images(tmp_path / "out" / "clean.csv", prefer="train").ids
+    assert len(trained_on) > 25 and all("/all/train/" in name for name in trained_on)
+    with pytest.raises(SigmaviewError, match="The two sets share 31"):
+        sigmaview.audit(tmp_path / "all" / "train", against=tmp_path / "all", **PARTS)
+
+
 def test_awkward_names_survive_the_clean_manifest(tmp_path):
     folder = write_folder(tmp_path / "photos" / "=cats", scenes(22, 0))
     names = ['a,b"c.png', "back\\slash.png", "é 猫.png", os.fsdecode(b"caf\xe9.png"), " padded.png"]

@@ -82,8 +82,11 @@ def test_a_model_with_a_module_asks_for_it_and_leaves_the_original_alone(maps, s
     model = sigmaview.fit(DIGITS, tmp_path / "model", backbone=module, **settings)
     assert torch.equal(module[0].weight, before)
     assert torch.equal(model.network.backbone.net[0].weight, before) == model.config.frozen
-    for wrong in (None, own_module(8, maps)):
-        with pytest.raises(SigmaviewError, match="own module, a Sequential"):
+    for wrong, message in (
+        (None, "own module, a Sequential"),
+        (own_module(8, maps), r"0.bias is \[16\] there, and \[8\]"),
+    ):
+        with pytest.raises(SigmaviewError, match=message):
             sigmaview.load(tmp_path / "model", backbone=wrong)
     loaded = sigmaview.load(tmp_path / "model", backbone=own_module(maps=maps))
     np.testing.assert_allclose(loaded.score(DIGITS[:5])["score"], model.score(DIGITS[:5])["score"], atol=1e-4)

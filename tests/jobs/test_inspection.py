@@ -40,7 +40,9 @@ def test_fit_looks_closer_at_parts_in_their_own_proportions_and_finds_a_spot(mod
 
 def test_the_heat_lies_on_the_spot(model):
     (batch,) = read_batches(open_images(parts(1, 1, spot=True)), model.scorer.record.rule, [np.arange(1)])
-    features = model.scorer.features(model.scorer.blank().new_tensor(batch.pixels), ["patches"])
+    features = model.scorer.features(
+        model.scorer.blank().new_tensor(batch.pixels), model.scorer.detectors["default"].needs()
+    )
     (heat,) = model.scorer.detectors["default"].each_patch(features)
     assert heat.shape == (6, 9) and divmod(int(heat.argmax()), 9) in {(4, 7), (4, 8), (5, 7), (5, 8)}
 

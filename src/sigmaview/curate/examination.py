@@ -12,9 +12,11 @@ from sigmaview.curate.alignment import shrunk
 from sigmaview.curate.copies import find_copies
 from sigmaview.curate.descriptions import Described, Describer, joint_vectors
 from sigmaview.curate.foreign import FOREIGN_ABOVE, Strangeness, strangeness
-from sigmaview.curate.keeping import CopySet, copy_sets
+from sigmaview.curate.keeping import CopySet, copy_sets, label_doubts
 from sigmaview.curate.labels import LabelCheck, check_labels
+from sigmaview.curate.splits import ranks_of
 from sigmaview.curate.uncertainty import uncertainty_of
+from sigmaview.data import ImageSource
 from sigmaview.data.scan import THUMBNAIL_SIDE
 from sigmaview.data.splits import components, find_items
 from sigmaview.kernels.search import neighbour_graph
@@ -35,12 +37,17 @@ class Examination:
     unclear: np.ndarray
     findings: dict[str, np.ndarray]  # a mask for each name
     copies: list[CopySet]
-    leaks: dict[int, int]  # to the row of a copy in the other set
-    neighbours: np.ndarray  # the closest rows that show other items, or -1
+    leaks: dict[int, tuple[ImageSource, int]]  # to a copy in the other set, or in an earlier split
+    neighbours: np.ndarray  # the closest sound rows that show other items, or -1
 
 
 def examine(
-    images: Described, against: Described | None, describe: Describer, rate: float | None, bank_size: int
+    images: Described,
+    splits: np.ndarray,
+    against: Described | None,
+    describe: Describer,
+    rate: float | None,
+    bank_size: int,
 ) -> Examination:
     """With a `rate`, that share of the images is foreign, in place of those that stand apart."""
     table, count, tables = images.table, len(images.rows), [each.table for each in (images, against) if each]
@@ -63,22 +70,31 @@ def examine(
     labels = images.labels
     check = check_labels(np.where(flaw == "blank", "", labels).tolist(), vectors[:count], graph, items, uncertainty)
     doubted, hard = (check.suggested != labels) & ~np.isnan(check.errors) & ~foreign, flaw != ""
-    wrong = doubted & (check.errors > WRONG_ABOVE) & ~hard
+    ranks = ranks_of(splits[images.rows])
+    kept = copy_sets(sets, table, flaw != "", copies.cropped[:count], ranks, label_doubts(sets, labels, check.errors))
+    keeper = np.arange(count)
+    for each in kept:
+        keeper[each.rows] = each.rows[0]
+    # Of two labels on one picture, one is wrong, however unsure the rest of the evidence is.
+    wrong = doubted & ~hard & ((check.errors > WRONG_ABOVE) | (check.suggested == labels[keeper]))
     unclear = doubted & ~wrong & (hard | (uncertainty > uncertainty.quantile(1 - UNCLEAR_SHARE)).numpy())
 
-    kept = copy_sets(sets, table, flaw != "", check.errors, copies.cropped[:count])
-    elsewhere = dict(zip(copies.sets[count:].tolist(), against.rows.tolist(), strict=True)) if against else {}
-    leaks = {row: elsewhere[number] for row, number in enumerate(sets.tolist()) if number in elsewhere}
-    leaks = {row: other for row, other in leaks.items() if flaw[row] != "blank"}
+    leaks = {row: (images.source, images.rows[keeper[row]]) for row in np.flatnonzero(ranks > ranks[keeper]).tolist()}
+    if against:
+        elsewhere = dict(zip(copies.sets[count:].tolist(), against.rows.tolist(), strict=True))
+        leaks |= {
+            row: (against.source, elsewhere[number]) for row, number in enumerate(sets.tolist()) if number in elsewhere
+        }
+    leaks = {row: leaks[row] for row in sorted(leaks) if flaw[row] != "blank"}
     findings = {
         "foreign": foreign,
         **{name: flaw == name for name in ("blurred", "dark", "blank")},
-        "copy": np.isin(np.arange(count), [row for each in kept for row in each.rows[1:]]),
+        "copy": (keeper != np.arange(count)) & ((ranks == ranks[keeper]) | (flaw == "blank")),
         "leak": np.isin(np.arange(count), list(leaks)),
         "wrong label": wrong,
     }
-    near = graph[1].numpy()
-    near = np.where((near < count) & (items[near.clip(max=count - 1)] != items[:, None]), near, -1)
+    near = graph[1].numpy().clip(max=count - 1)
+    near = np.where((graph[1].numpy() < count) & (items[near] != items[:, None]) & ~hard[near], near, -1)
     return Examination(strange, threshold, uncertainty.numpy(), check, unclear, findings, kept, leaks, near)
 
 

@@ -16,12 +16,13 @@ class CopySet(NamedTuple):
 
 
 def copy_sets(
-    sets: np.ndarray, table: Table, flawed: np.ndarray, errors: np.ndarray, cropped: np.ndarray
+    sets: np.ndarray, table: Table, flawed: np.ndarray, cropped: np.ndarray, ranks: np.ndarray, doubts: np.ndarray
 ) -> list[CopySet]:
     """Return the sets, largest first. Each merit in turn narrows the choice, within its margin."""
     merits = {
+        "it is in the earlier split": (-ranks, 0),
         "it is not blurred, dark or blank": (~flawed, 0),
-        "its label fits best": (-np.nan_to_num(errors, nan=0.5), 0.25),
+        "its label fits best": (-doubts, 0),
         "it is not cropped": (~cropped, 0),
         "it has colour": (table["colour"].numpy() > GREY, 0),
         "it has the most pixels": (table["size"].prod(dim=1).numpy(), 0),
@@ -43,3 +44,12 @@ def members(sets: np.ndarray) -> Iterator[np.ndarray]:
     rows = np.flatnonzero(np.bincount(sets)[sets] > 1)
     rows = rows[sets[rows].argsort(kind="stable")]
     return (each for each in np.split(rows, np.flatnonzero(np.diff(sets[rows])) + 1) if len(each))
+
+
+def label_doubts(sets: np.ndarray, labels: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The mean chance of error of a row's copies with the same label, so that only a label can tell them apart."""
+    pairs = np.unique(np.stack([sets, np.unique(labels, return_inverse=True)[1]]), axis=1, return_inverse=True)[
+        1
+    ].ravel()
+    chances = np.where(labels == "", 1, np.nan_to_num(errors, nan=0.5))
+    return (np.bincount(pairs, chances) / np.bincount(pairs))[pairs]

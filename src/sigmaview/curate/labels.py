@@ -19,6 +19,9 @@ FOLDS, FEWEST_ITEMS = 5, 3
 SHRINKAGE, TEMPERATURE, VOTE_FLOOR = 0.3, 0.1, 0.05
 MOST_SCORES = 2**21  # of images times classes at a time
 PRIOR_RIGHT, PRIOR_WRONG = 20, 2  # as if so many further labels were known
+# The logs of the two weights, the effect of uncertainty, and the logit of the share of wrong labels: the prior's means
+# and deviations. A few wrong labels could also be explained by weak evidence, and the prior says that it is not weak.
+START, LEEWAY = (-0.5, -0.7, 0.0, -3.0), (0.5, 0.5, 0.5, 1.4)
 
 Evidence = Callable[[Tensor], Tensor]
 
@@ -90,7 +93,9 @@ def _discriminants(vectors: Tensor, given: Tensor, trust: Tensor, folds: Tensor,
     means = sums / (counts[..., None] + 1e-3)
     covariances = (squares - means.mT @ sums) / (counts.sum(dim=1)[:, None, None] + 1e-3)
     diagonals = covariances.diagonal(dim1=1, dim2=2)
-    diagonals += SHRINKAGE * diagonals.mean(dim=1, keepdim=True).clamp(min=0) + 1e-3 / width
+    diagonals += (SHRINKAGE + 3 * width / len(vectors)) * diagonals.mean(dim=1, keepdim=True).clamp(
+        min=0
+    ) + 1e-3 / width
     weights = torch.cholesky_solve(means.mT, torch.linalg.cholesky(covariances))
     offsets = -(means.mT * weights).sum(dim=1) / 2
 
@@ -111,10 +116,10 @@ class _NoiseModel:
 
     def __init__(self, frequencies: Tensor) -> None:
         self.priors = frequencies.log()
-        self.parameters = torch.tensor([-1.5, 0.5, 0.0, -3.0])  # two weights, doubt's effect, the chance's logit
+        self.parameters = torch.tensor(START)
 
     def classes(self, evidence: Tensor, doubt: Tensor) -> Tensor:
-        weights = torch.stack([self.parameters[0].clamp(max=5).exp(), self.parameters[1]])
+        weights = self.parameters[:2].clamp(max=5).exp()
         gains = (-self.parameters[2] * doubt).clamp(-3, 3).exp()
         return (evidence @ weights * gains[:, None] + self.priors).log_softmax(dim=1)
 
@@ -134,7 +139,7 @@ class _NoiseModel:
             optimiser.zero_grad()
             likelihood = torch.logaddexp(*self.right_and_wrong(self.classes(evidence, doubt), given)).sum()
             prior = PRIOR_RIGHT * logsigmoid(-parameters[3]) + PRIOR_WRONG * logsigmoid(parameters[3])
-            prior -= (parameters - start).square().sum() / 4
+            prior -= ((parameters - start) / torch.tensor(LEEWAY)).square().sum() / 2
             (value := -(likelihood + prior) / len(given)).backward()
             return value
 

@@ -83,7 +83,7 @@ def tabulate(images: Described, against: Described | None, found: Examination) -
         "unclear": spread(found.unclear, False),
     }
     sets = [rows[each.rows].tolist() for each in found.copies]
-    copies, leaks = _copies(scores, sets, [each.why for each in found.copies]), _leaks(scores, rows, against, found)
+    copies, leaks = _copies(scores, sets, [each.why for each in found.copies]), _leaks(scores, rows, found)
     strangest, uncertain = (distinct_order(scores[name], sets) for name in ("score", "uncertainty"))
     summary = _summary(scores, findings, copies, against)
     clean, embeddings = np.flatnonzero(named == "").tolist(), spread(images.table["embedding"].numpy(), np.nan)
@@ -112,14 +112,13 @@ def _copies(scores: Columns, sets: list[list[int]], reasons: list[str]) -> Colum
     }
 
 
-def _leaks(scores: Columns, rows: np.ndarray, against: Described | None, found: Examination) -> Columns:
-    own, others = rows[list(found.leaks)], list(found.leaks.values())
-    ids, labels = (against.source.ids, against.source.labels) if against else ([], None)
+def _leaks(scores: Columns, rows: np.ndarray, found: Examination) -> Columns:
+    own, others = rows[list(found.leaks)], found.leaks.values()
     return {
         "id": scores["id"][own],
-        "against_id": _texts(ids[row] for row in others),
+        "against_id": _texts(source.ids[row] for source, row in others),
         "label": scores["label"][own],
-        "against_label": _texts(labels[row] if labels else "" for row in others),
+        "against_label": _texts(source.labels[row] if source.labels else "" for source, row in others),
     }
 
 
@@ -141,11 +140,13 @@ def _summary(scores: Columns, findings: dict[str, list[int]], copies: Columns, a
     if against:
         unread = len(against.source) - len(against.rows)
         lines.append(
-            f"{len(findings['leak']):,} have a copy among the other {len(against.rows):,} images."
+            f"They were compared with {len(against.rows):,} other images."
             + f" A further {unread:,} of those could not be read." * bool(unread)
         )
     judged = ~np.isnan(scores["label_error"])
-    if not judged.any():
+    if not any(scores["label"]):
+        lines.append("The images have no labels to check. Subfolders give them, and so does a column called label.")
+    elif not judged.any():
         lines.append("No labels were checked: that takes two labels with three different images each.")
     elif unjudged := int((~judged & (scores["label"] != "") & (scores["status"] == "ok")).sum()):
         lines.append(f"{unjudged:,} label(s) were not checked, since the image is blank or the label too rare.")

@@ -8,7 +8,7 @@ import torch
 from sigmaview.curate.descriptions import Described, Describer
 from sigmaview.curate.examination import Examination
 from sigmaview.curate.results import Audit, among_themselves
-from sigmaview.data import OK, read_batches
+from sigmaview.data import OK, ImageSource, read_batches
 from sigmaview.data.sources.parts import manifest_cells
 from sigmaview.detect.detector import REASONS
 from sigmaview.kernels.search import sample_rows, squared_distances
@@ -31,7 +31,7 @@ ON_THE_MAP, MOST_LEAKS = 300, 500
 
 
 def findings_of(
-    audit: Audit, found: Examination, images: Described, against: Described | None, describe: Describer
+    audit: Audit, found: Examination, images: Described, splits: np.ndarray, describe: Describer
 ) -> Findings:
     source, scores, clean = images.source, audit.scores, set(audit.clean)
     strangest, uncertain = (
@@ -62,18 +62,9 @@ def findings_of(
         row: Exhibit(heats.get(row), [Neighbour(source.ids[at], pictures.get(at), scores["label"][at]) for at in rows])
         for row, rows in near.items()
     }
-    partners = {}
-    if against:
-        shown = {leaks[row] for row in audit.findings["leak"][:MOST_LEAKS]}
-        others, labels = (
-            read_pictures(against.source, shown, describe.rule, THUMBNAIL_SIDE, room / 4),
-            against.source.labels,
-        )
-        partners = {
-            row: Neighbour(against.source.ids[at], others.get(at), labels[at] if labels else "")
-            for row, at in leaks.items()
-        }
+    partners = _partners({row: leaks[row] for row in audit.findings["leak"]}, describe, room / 4)
     sets = [(rows, each.why) for rows, each in zip(audit.duplicates, found.copies, strict=True)]
+    manifest = manifest_cells(source, images.files) | ({"split": splits.tolist()} if any(splits) else {})
     return Findings(
         title=f"Audit of {Path(source.location or 'the images').name}",
         summary=audit.summary,
@@ -88,7 +79,7 @@ def findings_of(
         uncertain=uncertain,
         labels=source.labels,
         location=source.location,
-        review=Review(audit.findings, doubts, sets, partners, manifest_cells(source, images.files)),
+        review=Review(audit.findings, doubts, sets, partners, manifest),
     )
 
 
@@ -101,6 +92,21 @@ def _doubts(scores: Columns) -> dict[str, list[int]]:
     unclear, doubtful = np.flatnonzero(scores["unclear"]), rows[~scores["unclear"][rows]]
     unclear, doubtful = (each[np.argsort(-errors[each], kind="stable")].tolist() for each in (unclear, doubtful))
     return {"doubtful": doubtful[:COMPARED], "unclear": unclear}
+
+
+def _partners(leaks: dict[int, tuple[ImageSource, int]], describe: Describer, room: float) -> dict[int, Neighbour]:
+    shown = list(leaks.values())[:MOST_LEAKS]
+    sources = {source for source, _ in leaks.values()}
+    pictures = {
+        source: read_pictures(
+            source, {at for each, at in shown if each is source}, describe.rule, THUMBNAIL_SIDE, room / len(sources)
+        )
+        for source in sources
+    }
+    return {
+        row: Neighbour(source.ids[at], pictures[source].get(at), source.labels[at] if source.labels else "")
+        for row, (source, at) in leaks.items()
+    }
 
 
 def _neighbours(row: int, found: Examination, images: Described) -> list[int]:

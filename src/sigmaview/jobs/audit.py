@@ -1,5 +1,6 @@
 """`audit`: what is wrong in one set of images, with no separate reference, and a manifest of the rest."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from sigmaview.curate.examination import examine
 from sigmaview.curate.memo import Memo
 from sigmaview.curate.results import Audit, tabulate
 from sigmaview.curate.review import findings_of
+from sigmaview.curate.splits import with_splits
 from sigmaview.data import Images, ImageSource, PixelRule, find_white_level, open_images
+from sigmaview.data.sources.runs import RunSource
 from sigmaview.detect.calibration import DEFAULT_RATE, check_rate, images_needed
 from sigmaview.errors import SigmaviewError
 from sigmaview.jobs.audit_folder import AuditFolder
@@ -53,7 +56,7 @@ def audit(
         raise SigmaviewError("An audit takes no closer look, so leave detail out. `fit` and `score` do.")
     if model is not None and (extra := {*settings, *["recipe"] * (recipe != "adapt")} - {"bank_size", "precision"}):
         raise SigmaviewError(f"A model brings its own network, so leave {min(extra)} out.")
-    source, other = open_images(images), None if against is None else open_images(against)
+    (source, splits), other = with_splits(open_images(images)), None if against is None else open_images(against)
     _check_count(len(source), "found", false_alarms)
     folder = None if out is None else AuditFolder(Path(out), [source, *filter(None, [other])], overwrite)
     if isinstance(model, str | Path):
@@ -70,10 +73,12 @@ def audit(
         try:
             described, others = _read(describe, source), _read(describe, other) if other else None
             _check_count(len(described.rows), "readable", false_alarms)
-            found = examine(described, others, describe, false_alarms, settings.get("bank_size", BANK_SIZE))
+            if others:
+                _check_apart(described, others)
+            found = examine(described, splits, others, describe, false_alarms, settings.get("bank_size", BANK_SIZE))
             result = tabulate(described, others, found)
             if folder:
-                folder.write(result, findings_of(result, found, described, others, describe))
+                folder.write(result, findings_of(result, found, described, splits, describe))
         finally:
             if folder:  # also after Ctrl-C, so that a long audit goes on where it stopped
                 folder.keep(memo)
@@ -85,6 +90,19 @@ def _check_count(count: int, which: str, rate: float | None) -> None:
     if count <= (needed := images_needed(rate or DEFAULT_RATE)):
         cause, remedy = (f"a rate of {rate:g}", ", or raise --false-alarms") if rate else ("an audit", "")
         raise SigmaviewError(f"Too few images: {count} {which}, and {cause} needs {needed + 1}. Add more{remedy}.")
+
+
+def _check_apart(images: Described, others: Described) -> None:
+    """An image that is in both sets by its very path would be a leak of itself."""
+
+    def places(each: Described) -> set[str]:
+        shards = each.source.paths if isinstance(each.source, RunSource) else ()
+        return {os.path.normpath(path) for path in (*each.files, *map(str, shards)) if path}
+
+    if shared := places(images) & places(others):
+        raise SigmaviewError(
+            f"The two sets share {len(shared):,} file(s), such as {min(shared)}. Give --against only the other images."
+        )
 
 
 def _extractor(

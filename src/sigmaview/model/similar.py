@@ -2,8 +2,9 @@
 
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -47,7 +48,9 @@ def _piece(part: Results) -> Piece:
 
 
 def _stored(scorer: Scorer, among: Images) -> Iterator[Piece] | None:
-    """Return the pieces of a file that `embed` wrote, or None for any other input."""
+    """Return the pieces of a file that `embed` wrote, or of a table of embeddings. Any other input gives None."""
+    if (isinstance(among, Mapping) or hasattr(among, "iloc")) and "embedding" in (table := cast(Any, among)):
+        return iter([_finite(np.array(table["id"], object), np.stack(table["embedding"]))])
     if not isinstance(among, str | os.PathLike) or not (path := Path(among).expanduser()).is_file():
         return None
     if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
@@ -84,7 +87,6 @@ def _finite(ids: np.ndarray, embeddings: np.ndarray) -> Piece:
     return ids[readable], torch.from_numpy(embeddings[readable]).float()
 
 
-def _other_model(file: object) -> SigmaviewError:
-    return SigmaviewError(
-        f"{file} holds another model's embeddings. Run `sigmaview embed` with this one, or give the images."
-    )
+def _other_model(among: object) -> SigmaviewError:
+    name = among if isinstance(among, str | os.PathLike) else "The table"
+    return SigmaviewError(f"{name} holds another model's embeddings. Embed again with this one, or give the images.")

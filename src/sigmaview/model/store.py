@@ -179,7 +179,11 @@ def _check_module(folder: Path, config: Config, module: nn.Module | None, weight
         return
     prefix = "extractor.network.backbone.net."
     stored = {name.removeprefix(prefix): values.shape for name, values in weights.items() if name.startswith(prefix)}
-    if module is None or stored != {name: values.shape for name, values in module.state_dict().items()}:
+    given = {} if module is None else {name: values.shape for name, values in module.state_dict().items()}
+    if module is not None and (name := min((name for name, _ in stored.items() ^ given.items()), default=None)):
+        shapes = (list(each[name]) if name in each else "absent" for each in (stored, given))
+        raise SigmaviewError("The module does not fit {}: {} is {} there, and {} here.".format(folder, name, *shapes))
+    if module is None:
         raise SigmaviewError(
             f"{folder} holds the weights of its author's own module, a {options_of(config).get('class')!s:.80}, "
             "and no code. Build that module with the same layers, and call sigmaview.load(folder, backbone=module)."

@@ -59,8 +59,6 @@ def _row_data(findings: Findings, flagged: np.ndarray, album: Album) -> dict[str
 def _review_data(review: Review, scores: Columns, album: Album) -> dict[str, Any]:
     doubted = [*review.findings["wrong label"], *(row for rows in review.doubts.values() for row in rows)]
     return {
-        # The browser keeps a person's choices under this, so they outlast an audit that lists the same rows.
-        "key": _digest(json.dumps(review.manifest)),
         "findings": review.findings | review.doubts,
         "doubts": {row: [scores["suggested_label"][row], float(scores["label_error"][row])] for row in doubted},
         "sets": review.sets,

@@ -17,7 +17,7 @@ from sigmaview.data.sources.image_folder import open_image_folder
 from sigmaview.data.sources.manifest import MANIFEST_SUFFIXES, open_manifest
 from sigmaview.data.sources.named import open_named
 from sigmaview.data.sources.parts import INNER_ID, PartsSource
-from sigmaview.data.sources.selection import find_splits, split_name
+from sigmaview.data.sources.selection import SPLITS, find_splits, split_name
 from sigmaview.data.sources.shards import TAR_SUFFIXES, TarSource
 from sigmaview.data.sources.source import ImageSource
 from sigmaview.errors import SigmaviewError
@@ -86,13 +86,25 @@ def _open_location(text: str, prefer: str | None) -> ImageSource:
     if path.is_file() or (whole.lower().endswith(".npz") and Path(whole).is_file()):
         source = _open_file(path) if path.is_file() else open_array_file(Path(whole), part)
         source.location, source.paths = str(path), [path if path.is_file() else Path(whole)]
-        return source
+        return (
+            _split_of_manifest(source, prefer) if prefer and path.name.lower().endswith(MANIFEST_SUFFIXES) else source
+        )
     if (named := open_named(text)) is not None:
         return named
     root = next((parent for parent in path.parents if parent.is_dir()), path)
     if re.search(r"[*?[]", str(pattern := path.relative_to(root))):
         return _open_directory(root, pattern.parts)
     raise SigmaviewError(f"There is no file or folder '{text}'. Give {_KINDS}.")
+
+
+def _split_of_manifest(source: ImageSource, prefer: str) -> ImageSource:
+    splits = np.array([split_name(cell) for cell in source.cells("split") or ()], object)
+    if prefer not in splits or len(set(splits) & set(SPLITS)) < 2:
+        return source
+    chosen = source.subset(np.flatnonzero(splits == prefer))
+    chosen.location = source.location
+    note(f"Took the {prefer} split: {len(chosen):,} of {len(source):,} rows. For all, rename the column split.")
+    return chosen
 
 
 def _open_file(path: Path) -> ImageSource:

@@ -53,6 +53,9 @@ class ParquetSource(RunSource):
             names += self._cells(file, f"{column}.path")
         return names if all(names) and len(set(names)) == len(names) else None
 
+    def stored_in(self) -> Sequence[str]:
+        return [name for name, each in zip(self.names, self.footers, strict=True) for _ in range(each.num_rows)]
+
     def cells(self, name: str) -> Sequence[str] | None:
         if not all(name in schema.names for schema in self.schemas):
             return None

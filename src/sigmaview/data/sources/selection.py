@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 
 _ALIASES = {"training": "train", "testing": "test", "valid": "val", "validation": "val", "eval": "val"}
-_WORDS = "|".join([*_ALIASES, "train", "test", "val", "ground_truth"])
+SPLITS = "train", "val", "test"
+_WORDS = "|".join([*_ALIASES, *SPLITS, "ground_truth"])
 # A whole folder name (train, val2017, test_set), or else a word in a shard's name (test-00000-of-00001.parquet).
 SPLIT_FOLDER = re.compile(rf"(?<![^/])({_WORDS})(?:\d*|[_ -]?(?:set|data|images))/", re.IGNORECASE)
 _SPLIT_SHARD = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])(?=[^/]*\.(?:parquet|tar|tgz))", re.IGNORECASE)

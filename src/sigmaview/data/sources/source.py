@@ -52,6 +52,10 @@ class ImageSource(ABC):
         """Rows with the same text show one physical item. Blank text is no group."""
         return if_filled(self.cells("group"))
 
+    def stored_in(self) -> Sequence[str]:
+        """Return the name of the file that holds each row, within the input."""
+        return self.ids
+
     def column(self, name: str) -> np.ndarray:
         """Return a numeric column as float64, with NaN for blank cells."""
         where = (self.whole or self).location or "The input"

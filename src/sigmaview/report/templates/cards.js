@@ -59,7 +59,7 @@ function references(row, choose) {
   const neighbours = comparisons(row);
   const reference = (each) =>
     each.picture === null ? absent(each.id) : captioned(pressable(() => choose(each), picture(each.picture, each.id)), labelled(each.id, each.label));
-  return neighbours.length ? [element("h4", {}, data.review?.leaks[row] ? "Its copy in the other set" : NEIGHBOURS), element("div", { className: "strip" }, ...neighbours.map(reference))] : [];
+  return neighbours.length ? [element("h4", {}, data.review?.leaks[row] ? "Its copy" : NEIGHBOURS), element("div", { className: "strip" }, ...neighbours.map(reference))] : [];
 }
 
 const article = (...children) => element("article", { className: "panel card" }, ...children);

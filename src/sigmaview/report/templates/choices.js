@@ -1,7 +1,8 @@
 // What a person keeps, drops and relabels in an audit, and the manifest that follows. No image is touched.
 
-const STORE = `sigmaview ${data.review?.key}`;
-const choices = new Map(stored()); // from a row to { keep, label }
+// The browser keeps the choices by the set's location and each image's id, so they outlast the next audit.
+const STORE = `sigmaview ${document.getElementById("location")?.textContent ?? location.pathname}`;
+const choices = new Map(stored()); // from an id to { keep, label }
 
 // A browser may deny a local file its storage. The choices then last as long as the page.
 function stored(entries) {
@@ -13,11 +14,12 @@ function stored(entries) {
   }
 }
 
-const isKept = (row) => choices.get(row)?.keep ?? verdicts[row] === "passed";
-const labelOf = (row) => choices.get(row)?.label ?? data.labels?.[row] ?? "";
+const knownLabels = new Set(data.labels);
+const isKept = (row) => !(row in data.causes) && (choices.get(data.ids[row])?.keep ?? verdicts[row] === "passed");
+const labelOf = (row) => choices.get(data.ids[row])?.label ?? data.labels?.[row] ?? "";
 
 function choose(rows, choice) {
-  for (const row of rows) choices.set(row, { ...choices.get(row), ...choice(row) });
+  for (const row of rows) choices.set(data.ids[row], { ...choices.get(data.ids[row]), ...choice(row) });
   showChoices();
 }
 
@@ -35,6 +37,8 @@ function showChoices() {
   const kept = everyRow.filter(isKept);
   const relabelled = kept.filter((row) => labelOf(row) !== (data.labels?.[row] ?? "")).length;
   const counts = [`${grouped(kept.length)} kept`, `${grouped(everyRow.length - kept.length)} dropped`, `${grouped(relabelled)} relabelled`];
+  const unknown = new Set(kept.map(labelOf).filter((label) => label && !knownLabels.has(label)));
+  if (unknown.size) counts.push(`new labels: ${[...unknown].join(", ")}`);
   document.querySelector("#saving [role=status]").textContent = counts.join(" · ");
 }
 
@@ -44,7 +48,7 @@ function choiceControl(row) {
   const [suggested] = data.review.doubts[row] ?? [];
   const label = element("input", { ariaLabel: `Label of ${data.ids[row]}`, placeholder: "Label", autocomplete: "off" });
   label.setAttribute("list", "labels");
-  label.onchange = () => choose([row], () => ({ keep: true, label: label.value.trim() }));
+  label.onchange = () => choose([row], () => label.value.trim() && { keep: true, label: label.value.trim() });
   const relabel = suggested && button(`Relabel as ${suggested}`, { keep: true, label: suggested });
   const control = element("div", { className: "choices" }, button("Keep", { keep: true }), button("Drop", { keep: false }), data.labels && label, relabel);
   control.dataset.row = row;

@@ -22,20 +22,22 @@ function copySet([index, [rows, why]]) {
 }
 
 if (data.review) {
+  // A section's buttons lift only its own finding.
+  const lifted = (row, name) => (data.reasons[row] ?? name).split("; ").every((each) => each.startsWith(name)) && { keep: true };
   const actions = {
-    keep: () => ({ keep: true }),
+    keep: lifted,
     drop: () => ({ keep: false }),
-    relabel: (row) => ({ keep: true, label: data.review.doubts[row][0] }),
+    relabel: (row, name) => ({ ...lifted(row, name), label: data.review.doubts[row][0] }),
   };
   for (const section of document.querySelectorAll("[data-finding]")) {
     const name = section.dataset.finding;
     const rows = data.review.findings[name];
     const [items, build] = name === "copy" ? [[...data.review.sets.entries()], copySet] : [rows, (row) => card(row)];
     paged(section, section.querySelector(".cards"), 12, build)(items);
-    for (const button of section.querySelectorAll(".heading > .choices button")) button.onclick = () => choose(rows, actions[button.name]);
+    for (const button of section.querySelectorAll(".heading > .choices button")) button.onclick = () => choose(rows, (row) => actions[button.name](row, name));
     show.append(new Option(section.querySelector("h2").textContent, `finding ${name}`));
   }
-  const known = [...new Set(data.labels)].filter(Boolean).sort();
+  const known = [...knownLabels].filter(Boolean).sort();
   document.getElementById("labels").append(...known.slice(0, 5000).map((label) => new Option(label)));
   document.querySelector("#saving [name=save]").onclick = saveManifest;
   document.querySelector("#saving [name=reset]").onclick = () => {
