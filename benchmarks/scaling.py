@@ -44,9 +44,9 @@ def write_shards(source, folder, count):
     batches = read_batches(source, PixelRule(32), (rows % len(source) for rows in row_batches(count, 10_000)))
     for number, batch in enumerate(batches):
         pixels = np.rot90(batch.pixels, number * 10_000 // len(source), axes=(1, 2))
-        pq.write_table(
-            pa.table({"image": [*map(encoded, pixels)]}), folder / f"{number:03}.parquet", row_group_size=1000
-        )
+        labels = [source.labels[row] for row in batch.rows]
+        table = pa.table({"image": [*map(encoded, pixels)], "label": labels})
+        pq.write_table(table, folder / f"{number:03}.parquet", row_group_size=1000)
 
 
 def measured(*words):
@@ -77,10 +77,11 @@ if __name__ == "__main__":
                 "fit": ["fit", images, "-o", model, *SMALL, *TRAINING],
                 "embed": ["embed", model, images, "-o", scratch / "embeddings.parquet"],
                 "score": ["score", model, images, "-o", scratch / "scores.csv"],
-                "audit": ["audit", images, "-o", scratch / "audit", *SMALL, "--set=pretrained=false"],
+                "audit": ["audit", images, "-o", scratch / f"audit{count}", *SMALL, "--set=pretrained=false"],
             }
             for command, words in commands.items():
                 figures.setdefault(command, {})[count] = measured(*words)
+            figures["audit"][count]["page_mb"] = (scratch / f"audit{count}" / "report.html").stat().st_size / 1e6
     for each in figures.values():
         each["growth"] = {key: each[COUNTS[1]][key] / value for key, value in each[COUNTS[0]].items()}
     save("scaling", figures, "CIFAR-10, repeated")

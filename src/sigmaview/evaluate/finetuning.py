@@ -20,6 +20,7 @@ from sigmaview.evaluate.bench import Bench, pixel_batches
 from sigmaview.evaluate.classification import accuracy
 from sigmaview.evaluate.labels import labels_of, listed_rows, stratified_rows
 from sigmaview.evaluate.options import FinetuneOptions
+from sigmaview.kernels.attention import training_attention
 from sigmaview.kernels.packed import for_inference
 from sigmaview.model import Model
 from sigmaview.runtime.console import note, progress
@@ -110,7 +111,7 @@ def _finetuned(bench: Bench, pool: ImagePool, options: FinetuneOptions) -> nn.Se
             batches = np.array_split(pool.order(pool.readable, bench.seed, epoch), steps)
             for rows, pixels in zip(batches, pool.batches(batches), strict=True):
                 images = cropping.one(torch.from_numpy(pixels).to(device), pool.aspect[rows], generator)
-                with autocast(device, bf16):
+                with autocast(device, bf16), training_attention(images, bf16):
                     embedding = network(images.contiguous(memory_format=memory_format(device)))
                 optimiser.zero_grad()
                 loss = functional.cross_entropy(head(embedding), labels[rows])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sigmaview.config import Config
+from sigmaview.kernels.attention import training_attention
 from sigmaview.losses import Objective
 from sigmaview.losses.own import OwnFunction
 from sigmaview.nn import Network, Projection
@@ -63,7 +64,7 @@ class Learner(nn.Module):
             pixels = geometry.rotate(pixels.permute(0, 3, 1, 2), inputs.rotations).permute(0, 2, 3, 1)
         aspect = torch.where(inputs.rotations % 2 == 1, 1 / inputs.aspect, inputs.aspect)
         views, layout = self.views(pixels, aspect, inputs.uniforms), memory_format(pixels.device)
-        with autocast(pixels.device, self.bf16):
+        with autocast(pixels.device, self.bf16), training_attention(views[0], self.bf16):
             features = [self.network.backbone(view.contiguous(memory_format=layout)) for view in views]
         return views[0], torch.stack(features).to(inputs.noise.dtype)
 
