@@ -208,14 +208,17 @@ def inspection(data, name, scratch):
 def leaks(data, name, scratch):
     """The real CIFAR-10. Give --work to look at its page."""
     found = sigmaview.audit(data / "cifar10/test", scratch, against=data / "cifar10/train")
-    entropy, doubted = open_images(data / "cifar10/test").column("human_entropy"), found.findings["wrong label"]
+    entropy, doubted = (
+        open_images(data / "cifar10/test").column("human_entropy"),
+        np.argsort(-np.nan_to_num(found.scores["label_error"]))[:48],
+    )
     return {
         "findings": {name: len(rows) for name, rows in found.findings.items()},
         "leaks_with_another_label": int((found.leaks["label"] != found.leaks["against_label"]).sum()),
         "unclear": int(found.scores["unclear"].sum()),
         "human_entropy": {
             "all": entropy.mean(),
-            "wrong label": entropy[doubted].mean(),
+            "48 most doubted": entropy[doubted].mean(),
             "unclear": entropy[found.scores["unclear"]].mean(),
         },
     }

@@ -18,7 +18,11 @@ def read(location, most=None, seed=0):
 
 
 def resized(image, random):
-    scale = random.uniform(max(0.4, 24 / min(image.size)), 0.9) if random.random() < 0.7 else random.uniform(1.2, 2)
+    scale = (
+        random.uniform(np.clip(24 / min(image.size), 0.4, 0.9), 0.9)
+        if random.random() < 0.7
+        else random.uniform(1.2, 2)
+    )
     method = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS][random.integers(3)]
     return image.resize([round(side * scale) for side in image.size], method)
 
