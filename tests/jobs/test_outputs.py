@@ -65,7 +65,7 @@ def test_sigterm_while_writing_leaves_the_old_files_and_nothing_else(run, name, 
 
     def interrupted(path, content):
         write_bytes(path, content)
-        if path.parent.name == "out" and path.suffix != ".safetensors":  # a stopped audit keeps its embeddings
+        if path.parent.name == "out":
             os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(Path, "write_bytes", interrupted)

@@ -67,7 +67,7 @@ class Memo:
         }
         with replacing(path.resolve()) as scratch:
             header = {"kind": MARK, "signature": self.signature, **notes}
-            scratch.write_bytes(tensor_files.packed(table, json.dumps(header)))
+            tensor_files.write_large(scratch, table, json.dumps(header))
 
     def _places(self, keys: Sequence[bytes]) -> Tensor:
         return torch.tensor([self._rows[key] for key in keys], dtype=torch.long)

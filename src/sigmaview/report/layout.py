@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from sigmaview.kernels.search import nearest, sample_rows
 
-SAMPLE_ROWS, ITERATIONS, PERPLEXITY = 1500, 400, 30
+SAMPLE_ROWS, ITERATIONS, PERPLEXITY = 1000, 400, 30
 NEIGHBOURS, CHUNK_ROWS = 5, 8192
 MOST_NEW = 0.1
 REACH = 0.15  # a neighbour farther than this from the closest one, on the map, is in another cluster

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from sigmaview.config import first_problem
@@ -57,6 +57,14 @@ def packed(tensors: Mapping[str, Tensor], text: str = "") -> bytes:
     """Return the file's content. Python writes it, so that a full disk is an OSError like any other."""
     plain = {name: values.detach().to("cpu", copy=True).contiguous() for name, values in tensors.items()}
     return save(plain, {"record": text, "crc32": checksum(plain, text)})
+
+
+def write_large(path: Path, tensors: dict[str, Tensor], text: str) -> None:
+    """Write separate, contiguous tensors on the CPU without the three copies that `packed` makes."""
+    try:
+        save_file(tensors, path, {"record": text, "crc32": checksum(tensors, text)})
+    except SafetensorError as error:
+        raise OSError(cause_of(error)) from None
 
 
 def read_text_only(path: Path) -> str:
