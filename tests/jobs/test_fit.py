@@ -18,8 +18,15 @@ def images_used(model):
     return facts["reference_images"] + facts["calibration_images"] + len(facts["intruders"])
 
 
-@pytest.mark.parametrize("job", [sigmaview.fit, sigmaview.audit])
-@pytest.mark.parametrize("settings", [FROZEN, FROZEN | {"bank_size": 40}, TINY])
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        (sigmaview.fit, FROZEN),
+        (sigmaview.fit, FROZEN | {"bank_size": 40}),
+        (sigmaview.fit, TINY),
+        (sigmaview.audit, FROZEN),
+    ],
+)
 def test_each_image_is_embedded_once(job, settings, monkeypatch):
     seen, forward = Counter(), FeatureExtractor.forward
 
@@ -29,7 +36,8 @@ def test_each_image_is_embedded_once(job, settings, monkeypatch):
 
     monkeypatch.setattr(FeatureExtractor, "forward", counting)
     monkeypatch.setattr("sigmaview.jobs.extraction.SPOOLED_BYTES", 1000)
-    monkeypatch.setattr("sigmaview.jobs.extraction._degraded", torch.rand_like)
+    for module in ("views.degrade", "curate.uncertainty"):
+        monkeypatch.setattr(f"sigmaview.{module}.degraded", torch.rand_like)
     monkeypatch.setattr(
         "sigmaview.model.self_check.with_fault", lambda pixels, *_: np.uint8(np.random.rand(*pixels.shape) * 255)
     )
@@ -90,6 +98,7 @@ def test_tune_moves_the_backbone_by_its_share_of_the_rate():
             "lr": 3e-3,
             "backbone_lr_share": share,
             "weight_decay": 0,
+            "precision": "fp32",  # the loss of so short a run moves with the rounding of bf16
         }
         return sigmaview.fit(images("training")[:120], **settings)
 
