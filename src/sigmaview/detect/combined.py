@@ -1,7 +1,6 @@
-"""Several kinds of evidence under fixed weights: the default detector of a trained backbone, and of an audit."""
+"""Several kinds of evidence under fixed weights: the default detector of a trained backbone."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -9,9 +8,6 @@ from torch import Tensor, nn
 
 from sigmaview.detect.detector import Detector, Explained, Features
 from sigmaview.detect.intruders import find_intruders
-
-FOLDS = 5
-CROSS_FITTED_BELOW = 300
 
 
 class Combined(Detector):
@@ -55,20 +51,6 @@ class Combined(Detector):
     def evidence(self, features: Features) -> Tensor:
         evidence = torch.cat([detector.evidence(features) for detector in self.detectors], dim=1)
         return evidence.clamp(self.floor, torch.finfo(evidence.dtype).max).log()
-
-    def evidence_on(self, reference: Features) -> Callable[[Features], Tensor]:
-        """An item that the search skips still shapes the whitening. That biases a small set, so it is cross-fitted."""
-        items = reference.need("identity")
-        if len(reference) >= CROSS_FITTED_BELOW or len((items % FOLDS).unique()) < FOLDS:
-            return self.evidence
-        copies = [copy.deepcopy(self).fit(reference[items % FOLDS != fold]) for fold in range(FOLDS)]
-
-        def cross_fitted(features: Features) -> Tensor:
-            folds = features.need("identity") % FOLDS
-            parts = [copies[fold].evidence(features[folds == fold]) for fold in folds.unique().tolist()]
-            return torch.cat(parts)[folds.argsort(stable=True).argsort()]
-
-        return cross_fitted
 
     def settle(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
         self.usual = evidence.median(dim=0).values

@@ -134,10 +134,6 @@ class Detector(nn.Module):
         """Return the measurements, [n, columns], from which the score is made."""
         return self(features)[:, None]
 
-    def evidence_on(self, reference: Features) -> Callable[[Features], Tensor]:
-        """Return an `evidence` function that measures the references given to `fit` as if they were new images."""
-        return self.evidence
-
     def settle(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
         """Learn what is usual from the evidence on normal images, and return their scores and loudest evidence."""
         return evidence.mean(dim=1), evidence.argmax(dim=1)

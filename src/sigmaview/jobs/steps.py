@@ -1,4 +1,4 @@
-"""The steps that follow the extraction of features, which `fit` and `audit` share."""
+"""The steps that follow the extraction of features in `fit`."""
 
 import math
 import uuid
@@ -54,20 +54,17 @@ def fit_detector(detector: Detector, extracted: Extracted) -> None:
 
 
 @torch.no_grad()
-def own_scores(detector: Detector, extracted: Extracted, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Let the detector learn the usual evidence of the `chosen` calibration images. Return their scores and reasons."""
+def own_scores(detector: Detector, extracted: Extracted, chosen: np.ndarray) -> np.ndarray:
+    """Let the detector learn the usual evidence of the `chosen` calibration images. Return their scores."""
     extractor, device = extracted.extractor, detector_device(extracted.extractor.device)
-    fitting = extracted.split.fitting(detector)
-    judge = detector.evidence_on(extracted.of(fitting).to(device)) if (fitting & chosen).any() else detector.evidence
     rows, evidence = [], []
     for batch, features in extracted.calibration_batches():
         if (kept := chosen[batch]).any():
             features = extractor.with_heads(features[kept].to(extractor.device), detector.needs())
             rows.append(batch[kept])
-            evidence.append(judge(features.to(device)))
+            evidence.append(detector.evidence(features.to(device)))
     order = np.concatenate(rows).argsort()
-    scores, loudest = (values.cpu().numpy()[order] for values in detector.settle(torch.cat(evidence)))
-    return scores, np.array(detector.reasons(), object)[loudest]
+    return detector.settle(torch.cat(evidence))[0].cpu().numpy()[order]
 
 
 def fit_and_calibrate(
@@ -89,7 +86,7 @@ def fit_and_calibrate(
             and split.fitting(detector)[rows].sum() > (not detector.leaves_own_out)
         ):
             fit_detector(detector, extracted)
-            scores, _ = own_scores(detector, extracted, chosen)
+            scores = own_scores(detector, extracted, chosen)
             fitted[name], calibrations[name] = detector, Calibration.of(scores, split.items[rows[chosen[rows]]])
     return fitted, calibrations
 
@@ -98,7 +95,7 @@ def _fit_combined(detector: Detector, extracted: Extracted) -> tuple[Detector, C
     split, rows = extracted.split, extracted.rows
     fit_detector(detector, extracted)
     set_aside = rows[split.references[rows]][detector.get_buffer("set_aside").cpu().numpy()]
-    scores, held = own_scores(detector, extracted, split.calibration)[0], rows[split.calibration[rows]]
+    scores, held = own_scores(detector, extracted, split.calibration), rows[split.calibration[rows]]
     odd = far_out(scores) & (len(scores) - far_out(scores).sum() >= FEWEST_HELD_OUT)
     extracted.leave_out(np.concatenate([set_aside, held[odd]]))
     calibration, frames = (
