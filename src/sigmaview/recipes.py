@@ -23,7 +23,17 @@ _PRETRAINED = {
 
 RECIPES: dict[str, dict[str, Any]] = {
     "adapt": _PRETRAINED | {"frozen": True, "epochs": 30, "batch_size": 128, "lr": 3e-3},
-    "tune": _PRETRAINED | {"epochs": 5, "batch_size": 32, "backbone_lr_share": 0.003, "views.min_crop": 0.25},
+    "tune": {
+        **_PRETRAINED,
+        "projector_width": 1024,
+        "views": {"shrink": 0.67, "min_crop": 0.25, "brightness": 0.2, "contrast": 0.2, "hue": 0.02, "grey": 0},
+        "epochs": 10,
+        "batch_size": 64,
+        "learned_share": 0.25,
+        "backbone_lr_share": 0.15,
+        "warmup_epochs": 0.5,
+        "backbone_warmup_steps": 1000,
+    },
     "scratch": {
         "backbone": "convnet",
         "loss": "vicreg",
@@ -62,6 +72,11 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
     return read_toml(Path(recipe)) if str(recipe).lower().endswith(".toml") else {"recipe": recipe}
 
 
+def recipe_settings(name: str) -> set[str]:
+    """The settings whose values a release may change. Which network and loss to use is the user's word alone."""
+    return {*flatten(RECIPES[name]), "size", "canvas"} - {"backbone", "pretrained", "frozen", "loss"}
+
+
 def make_config(recipe: str | Path = "adapt", settings: Mapping[str, Any] | None = None) -> Config:
     """Start from a named recipe, or from a TOML file whose `recipe` names one, and then apply the settings."""
     from_file = read_recipe(recipe)
@@ -92,6 +107,7 @@ def _refuse_training_settings(config: Config, recipe: Config) -> None:
         "muon_lr": config.muon_lr not in (0, recipe.muon_lr),
         "learned_share": config.learned_share not in (1, recipe.learned_share),
         "backbone_lr_share": config.backbone_lr_share not in (0, 1, recipe.backbone_lr_share),
+        "backbone_warmup_steps": config.backbone_warmup_steps not in (0, recipe.backbone_warmup_steps),
     }
     if name := next(filter(given.get, given), None):
         raise SigmaviewError(f"{name} needs a backbone that learns. Leave it out, or use --recipe tune or scratch.")

@@ -116,6 +116,11 @@ def test_an_own_loss_trains_as_the_same_built_in_one_and_hooks_change_nothing(tm
     np.testing.assert_allclose(own.embed(DIGITS[:2]), built_in.embed(DIGITS[:2]), atol=0.02)
 
 
+def test_tune_gives_a_module_only_its_own_size():
+    module = timm.create_model("test_vit", img_size=48, num_classes=0)
+    assert sigmaview.fit(DIGITS, recipe="tune", backbone=module, size=48, **EXACT).config.views.shrink == 1
+
+
 def test_only_the_last_share_of_the_weights_learns():
     module = own_module()
     learned = sigmaview.fit(DIGITS, backbone=module, learned_share=0.5, **TINY).network.backbone.net

@@ -89,14 +89,15 @@ def test_the_summary_gives_the_rank_and_warns_of_one_dominant_direction(trained,
     assert model.info()["top_share"] > 0.98 and "Warning: one direction holds" in " ".join(model.summary())
 
 
-def test_tune_moves_the_backbone_by_its_share_of_the_rate():
-    def fitted(share):
+def test_tune_moves_the_backbone_by_its_share_of_the_rate_once_it_has_warmed_up():
+    def fitted(share, warmup=0):
         settings = FROZEN | {
             "recipe": "tune",
             "size": 32,
             "epochs": 8,
             "lr": 3e-3,
             "backbone_lr_share": share,
+            "backbone_warmup_steps": warmup,
             "weight_decay": 0,
             "precision": "fp32",  # the loss of so short a run moves with the rounding of bf16
         }
@@ -105,8 +106,9 @@ def test_tune_moves_the_backbone_by_its_share_of_the_rate():
     def weights(model):
         return torch.cat([weight.flatten() for weight in model.network.backbone.parameters()])
 
-    still, slow, fast = map(fitted, (0, 0.003, 0.3))
-    moved = [float((weights(each) - weights(still)).detach().norm()) for each in (slow, fast)]
+    still, slow, fast, warming = map(fitted, (0, 0.003, 0.3, 0.3), (0, 0, 0, 1000))
+    moved = [float((weights(each) - weights(still)).detach().norm()) for each in (slow, fast, warming)]
+    assert 0 < 10 * moved[2] < moved[1]
     assert 0 < 10 * moved[0] < moved[1] and fast.metrics[-1]["loss"] < still.metrics[-1]["loss"]
     assert "early_patch" not in fast.scorer.record.detectors["default"]["parts"]
     assert images_used(fast) == 120

@@ -1,12 +1,17 @@
+import json
+
 import pytest
+import timm
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from sigmaview.config import Config
 from sigmaview.errors import SigmaviewError
 from sigmaview.nn import DrawwiseBatchNorm, GaussianHead, Network
+from sigmaview.nn.backbones import view_side
 from sigmaview.nn.convnet import ConvNet
 from sigmaview.nn.sizes import natural_size, size_that_sees_all
+from sigmaview.recipes import make_config
 
 
 @pytest.mark.parametrize("eager_cpu", [True, False])
@@ -99,3 +104,26 @@ def test_the_size_is_the_nearest_that_shows_every_pixel(name, asked, used):
 )
 def test_the_natural_size_follows_the_backbones_patches(name, size):
     assert natural_size(Config(backbone=name, pretrained=True), 500) == size
+
+
+@pytest.mark.parametrize(("typical", "size"), [(32, 84), (100, 100), (500, 168)])
+def test_only_a_backbone_that_learns_follows_the_size_of_small_images(typical, size):
+    sizes = [natural_size(make_config(recipe), typical) for recipe in ("tune", "adapt")]
+    assert sizes == [size, 168]
+
+
+@pytest.mark.parametrize("options", [{}, {"no_embed_class": True, "reg_tokens": 2}])
+def test_a_transformer_takes_a_smaller_view_as_timm_s_dynamic_form_does(options):
+    fixed = json.dumps(options | {"dynamic_img_size": False})
+    config = make_config("tune", {"backbone": "test_vit", "size": 96, "backbone_options": fixed})
+    backbone = Network(config).backbone
+    dynamic = timm.create_model("test_vit", img_size=96, num_classes=0, dynamic_img_size=True, **options)
+    dynamic.load_state_dict(backbone.net.state_dict())
+    assert view_side(backbone, config) == 64
+    view = torch.rand(2, 3, 64, 64)
+    ours, theirs = backbone(view), dynamic((view - backbone.mean) / backbone.std)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours[:, 0].sum(), backbone.net.pos_embed),
+        torch.autograd.grad(theirs[:, 0].sum(), dynamic.pos_embed),
+    )

@@ -13,6 +13,7 @@ from samples import FROZEN, TINY, as_arguments
 import sigmaview
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.model import folder_swap
+from sigmaview.recipes import RECIPES
 
 LONGER = TINY | {"epochs": 6, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
 
@@ -66,6 +67,14 @@ def test_resume_names_what_changed(digit_folder, tmp_path):
     with pytest.raises(SigmaviewError, match="images were added, removed or changed"):
         sigmaview.fit(folder, tmp_path / "m", resume=True, **TINY)
     assert (tmp_path / "m.partial" / "checkpoint.safetensors").exists()
+
+
+def test_a_run_resumes_after_its_recipe_has_changed(digit_folder, trained, tmp_path, monkeypatch):
+    stop_once(digit_folder, tmp_path / "m", **TINY)
+    monkeypatch.setitem(RECIPES, "scratch", RECIPES["scratch"] | {"lr": 0.1, "learned_share": 0.5})
+    with pytest.raises(SigmaviewError, match=r"lr was 0\.003 and is now 0\.1"):
+        sigmaview.fit(digit_folder, tmp_path / "m", resume=True, lr=0.1, **TINY)
+    assert_same_model(sigmaview.fit(digit_folder, tmp_path / "m", resume=True, **TINY), trained)
 
 
 def test_resuming_a_finished_run_returns_it_and_refuses_another(digit_folder, trained):

@@ -51,7 +51,7 @@ def audit(
     `model` describes the images in place of the `recipe`'s backbone.
     `false_alarms` calls that share of the images foreign, in place of those that stand apart.
     """
-    (config, brought, _), device = prepare(recipe, settings), find_device(device)
+    (config, brought, *_), device = prepare(recipe, settings), find_device(device)
     if config.detail:
         raise SigmaviewError("An audit takes no closer look, so leave detail out. `fit` and `score` do.")
     if model is not None and (extra := {*settings, *["recipe"] * (recipe != "adapt")} - {"bank_size", "precision"}):

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sigmaview.config import MODULE, OWN_LOSS, Config
+from sigmaview.config import MODULE, OWN_LOSS, Config, flatten
 from sigmaview.errors import SigmaviewError, cause_of, explained_shortages
 from sigmaview.losses.own import OwnFunction
 from sigmaview.model import Model, load
 from sigmaview.model.backbone_folder import MARK
 from sigmaview.model.store import is_model
 from sigmaview.nn.backbones import Brought, TimmBackbone, Weights, has_small_stem, options_of
-from sigmaview.recipes import make_config, read_recipe
+from sigmaview.recipes import make_config, read_recipe, recipe_settings
 from sigmaview.runtime.tensor_files import checksum
 
 
@@ -21,10 +21,11 @@ class Prepared(NamedTuple):
     config: Config
     backbone: Brought | None
     loss: OwnFunction | None
+    left_to_recipe: set[str]
 
 
 def prepare(recipe: str | Path, settings: dict[str, Any]) -> Prepared:
-    loss, given = settings.get("loss"), read_recipe(recipe) | settings
+    loss, given = settings.get("loss"), flatten(read_recipe(recipe)) | flatten(settings)
     if callable(loss):
         settings = settings | {"loss": OWN_LOSS}
     elif given.get("loss") == OWN_LOSS:
@@ -33,10 +34,11 @@ def prepare(recipe: str | Path, settings: dict[str, Any]) -> Prepared:
     if brought is not None:
         tensors = brought.state_dict() if isinstance(brought, nn.Module) else brought.tensors
         fixed["backbone_digest"] = checksum({name: values.cpu().contiguous() for name, values in tensors.items()}, "")
-        defaults = {
-            name: value for name, value in (defaults | {"pretrained": True}).items() if name not in given and value
-        }
-    return Prepared(make_config(recipe, defaults | settings | fixed), brought, loss if callable(loss) else None)
+        # A module may take only one size.
+        defaults |= {"pretrained": True, "views.shrink": 1 if isinstance(brought, nn.Module) else None}
+        defaults = {name: value for name, value in defaults.items() if name not in given and value}
+    config, chosen = make_config(recipe, defaults | settings | fixed), {*given, *defaults, *fixed}
+    return Prepared(config, brought, loss if callable(loss) else None, recipe_settings(config.recipe) - chosen)
 
 
 def _bring(backbone: Any) -> tuple[dict[str, Any], dict[str, Any], Brought | None]:

@@ -55,12 +55,13 @@ def fit(
     Past `deadline`, a time of `time.monotonic`, training saves its state and raises `errors.Interrupted`.
     `on_log` gets each line of the training log. `on_epoch` gets the network and the epoch, and may add to that line.
     """
-    (config, brought, loss), device = prepare(recipe, settings), find_device(device)
+    (config, brought, loss, left_to_recipe), device = prepare(recipe, settings), find_device(device)
     hooks, module = Hooks(on_log, on_epoch, deadline, loss), brought if isinstance(brought, torch.nn.Module) else None
     with isolated(config, device), process_group(device), open_workspace(out, resume, overwrite) as workspace:
         source, mask = open_images(images, prefer="train"), read_region(region, config)
         config = with_sizes(config, source)
         # Under torchrun, `on_first` runs a step in one process and shares its result. Otherwise it just runs it.
+        config = on_first(lambda: workspace.with_saved_settings(config, left_to_recipe))
         if not on_first(lambda: workspace.has_run_of(config)):  # a resumed run keeps the size that it began with
             config = with_every_pixel_seen(config)
         state = on_first(lambda: workspace.starting_state(TrainState(config, _fingerprint(source, mask))))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from sigmaview.config import Config
 from sigmaview.errors import SigmaviewError, cause_of, explained_shortages
@@ -44,8 +45,13 @@ class TimmBackbone(nn.Module):
         self.takes_any_size = hasattr(self.net, "forward_intermediates") and (is_plain or not self.fixed_size)
         self.register_buffer("mean", torch.tensor(published["mean"])[:, None, None])
         self.register_buffer("std", torch.tensor(published["std"])[:, None, None])
+        self.side, self._has_one_grid = config.side, is_plain and not self.net.dynamic_img_size
+        if self._has_one_grid:
+            self.net.patch_embed.strict_img_size = False
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._has_one_grid and images.shape[-1] != self.side:
+            return functional_call(self.net, {"pos_embed": self._positions_for(images)}, self._normalise(images))
         return self.net(self._normalise(images))
 
     def with_maps(self, images: Tensor, depths: Sequence[float]) -> tuple[Tensor, list[Tensor]]:
@@ -74,6 +80,15 @@ class TimmBackbone(nn.Module):
 
     def normalisation(self) -> dict[str, Any]:
         return {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
+
+    def _positions_for(self, images: Tensor) -> Tensor:
+        """A transformer's position embedding, resampled to the grid of a smaller view."""
+        from timm.layers import resample_abs_pos_embed
+
+        grid, prefix = self.net.patch_embed.dynamic_feat_size(images.shape[2:]), self.net.num_prefix_tokens
+        return resample_abs_pos_embed(
+            self.net.pos_embed, grid, num_prefix_tokens=prefix * (not self.net.no_embed_class)
+        )
 
     def _stage(self, depth: float) -> int:
         return math.ceil(depth * len(self.net.feature_info)) - 1
@@ -182,4 +197,8 @@ def _remedy(error: Exception, published: Any) -> str:
 
 
 def view_side(backbone: Backbone, config: Config) -> int:
-    return config.side if backbone.fixed_size else round(config.side * config.views.shrink)
+    """A transformer's views hold whole patches. One that is built for a single size keeps it."""
+    if config.views.shrink == 1 or (backbone.fixed_size and not backbone.takes_any_size):
+        return config.side
+    patch = backbone.patch_size[0] if backbone.patch_size else 1
+    return patch * max(1, round(config.side * config.views.shrink / patch))

@@ -25,7 +25,9 @@ def natural_size(config: Config, typical_side: int) -> int:
     if config.pretrained and config.backbone != MODULE:
         with torch.device("meta"):
             backbone = build_backbone(replace(config, size=published_config(config.backbone).input_size[1]), False)
-        return 168 if backbone.patch_size == (14, 14) else 224
+        full = 168 if backbone.patch_size == (14, 14) else 224
+        # A backbone that learns gets used to small images, and a frozen one needs them enlarged.
+        return full if config.frozen else min(max(typical_side, full // 2), full)
     return max(typical_side, 32) if typical_side <= SMALL_IMAGE else 224
 
 

@@ -23,9 +23,11 @@ class Step:
         self.bad_in_a_row = torch.zeros((), device=device)
         self.compute: Callable[[StepInputs], tuple[Tensor, Observed]] = synchronised(learner)
 
-    def set_rate(self, share: float) -> None:
-        for rate, peak in self.rates:
-            rate.fill_(peak * share)
+    def set_rate(self, share: float, backbone_share: float = 1.0) -> None:
+        (head_rate, head_peak), *backbone_rates = self.rates
+        head_rate.fill_(head_peak * share)
+        for rate, peak in backbone_rates:
+            rate.fill_(peak * share * backbone_share)
 
     @true_float32()
     def __call__(self, inputs: StepInputs) -> Observed:
@@ -63,6 +65,7 @@ def step_unless(bad: Tensor, optimiser: torch.optim.Optimizer) -> None:
 
 
 def _optimisers(learner: Learner, config: Config, device: torch.device) -> list[torch.optim.Optimizer]:
+    """The first group of weights is the heads'."""
     backbone = [weight for weight in learner.network.backbone.parameters() if weight.requires_grad]
     heads = [weight for name, weight in learner.named_parameters() if not name.startswith("network.backbone.")]
     layers = [module for module in learner.network.backbone.modules() if isinstance(module, nn.Conv2d | nn.Linear)]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sigmaview.config import Config, differences
+from sigmaview.config import Config, differences, flatten, with_settings
 from sigmaview.errors import SigmaviewError
 from sigmaview.model import Model, folder_swap, store
 from sigmaview.model.scorer import Scorer
@@ -27,6 +27,13 @@ class Workspace:
     def model_folder(self) -> Path:
         assert self.target is not None
         return self.target
+
+    def with_saved_settings(self, config: Config, names: set[str]) -> Config:
+        """An unfinished run keeps these settings, so that it resumes under a release whose recipe has changed."""
+        saved = self._saved()
+        if saved is None or saved.config.recipe != config.recipe or not (self.folder / CHECKPOINT).exists():
+            return config
+        return with_settings(config, {name: value for name, value in flatten(saved.config).items() if name in names})
 
     def has_run_of(self, config: Config) -> bool:
         saved = self._saved()
