@@ -32,7 +32,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "learned_share": 0.25,
         "backbone_lr_share": 0.15,
         "warmup_epochs": 0.5,
-        "backbone_warmup_steps": 1000,
+        "backbone_warmup_steps": 700,
     },
     "scratch": {
         "backbone": "convnet",
