@@ -93,7 +93,7 @@ class Config:
     muon_lr: Weight = 0.0
     final_lr_share: Share = 0.01
     warmup_epochs: Weight = 2.0
-    backbone_warmup_steps: Annotated[int, Field(ge=0, le=10**9)] = 0
+    backbone_warmup_images: Annotated[int, Field(ge=0, le=10**9)] = 0
     weight_decay: Share = 1e-4
     clip: Annotated[float, Field(gt=0)] = 0.5
     mine: bool = False

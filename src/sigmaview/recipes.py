@@ -32,7 +32,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "learned_share": 0.25,
         "backbone_lr_share": 0.15,
         "warmup_epochs": 0.5,
-        "backbone_warmup_steps": 700,
+        "backbone_warmup_images": 4480,
     },
     "scratch": {
         "backbone": "convnet",
@@ -107,7 +107,7 @@ def _refuse_training_settings(config: Config, recipe: Config) -> None:
         "muon_lr": config.muon_lr not in (0, recipe.muon_lr),
         "learned_share": config.learned_share not in (1, recipe.learned_share),
         "backbone_lr_share": config.backbone_lr_share not in (0, 1, recipe.backbone_lr_share),
-        "backbone_warmup_steps": config.backbone_warmup_steps not in (0, recipe.backbone_warmup_steps),
+        "backbone_warmup_images": config.backbone_warmup_images not in (0, recipe.backbone_warmup_images),
     }
     if name := next(filter(given.get, given), None):
         raise SigmaviewError(f"{name} needs a backbone that learns. Leave it out, or use --recipe tune or scratch.")

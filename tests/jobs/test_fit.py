@@ -97,7 +97,7 @@ def test_tune_moves_the_backbone_by_its_share_of_the_rate_once_it_has_warmed_up(
             "epochs": 8,
             "lr": 3e-3,
             "backbone_lr_share": share,
-            "backbone_warmup_steps": warmup,
+            "backbone_warmup_images": warmup,
             "weight_decay": 0,
             "precision": "fp32",  # the loss of so short a run moves with the rounding of bf16
         }
@@ -106,7 +106,7 @@ def test_tune_moves_the_backbone_by_its_share_of_the_rate_once_it_has_warmed_up(
     def weights(model):
         return torch.cat([weight.flatten() for weight in model.network.backbone.parameters()])
 
-    still, slow, fast, warming = map(fitted, (0, 0.003, 0.3, 0.3), (0, 0, 0, 1000))
+    still, slow, fast, warming = map(fitted, (0, 0.003, 0.3, 0.3), (0, 0, 0, 4480))
     moved = [float((weights(each) - weights(still)).detach().norm()) for each in (slow, fast, warming)]
     assert 0 < 10 * moved[2] < moved[1]
     assert 0 < 10 * moved[0] < moved[1] and fast.metrics[-1]["loss"] < still.metrics[-1]["loss"]

@@ -74,7 +74,9 @@ class Trainer:
             log = stack.enter_context(closing(self._open_log())) if rank() == 0 else None
             for done, inputs in enumerate(feed.steps(first, self.network.noise_width), first + 1):
                 share = warmup_then_cosine(done - 1, feed.total_steps, warmup, config.final_lr_share)
-                self.step.set_rate(share, min(1, done / max(1, config.backbone_warmup_steps)) ** 2)
+                # Counted for each epoch of the run, so a small set stays low on the ramp however long it trains.
+                warmth = done * size / max(1, config.epochs * config.backbone_warmup_images)
+                self.step.set_rate(share, min(1, warmth) ** 2)
                 observed = advance(inputs)
                 epoch_ended = done % feed.steps_an_epoch == 0
                 if log is not None:
