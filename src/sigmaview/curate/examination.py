@@ -80,11 +80,7 @@ def examine(
     unclear = doubted & ~wrong & (hard | (uncertainty > uncertainty.quantile(1 - UNCLEAR_SHARE)).numpy())
 
     leaks = {row: (images.source, images.rows[keeper[row]]) for row in np.flatnonzero(ranks > ranks[keeper]).tolist()}
-    if against:
-        elsewhere = dict(zip(copies.sets[count:].tolist(), against.rows.tolist(), strict=True))
-        leaks |= {
-            row: (against.source, elsewhere[number]) for row, number in enumerate(sets.tolist()) if number in elsewhere
-        }
+    leaks |= _copies_in(against, copies.sets[count:], sets) if against else {}
     leaks = {row: leaks[row] for row in sorted(leaks) if flaw[row] != "blank"}
     findings = {
         "foreign": foreign,
@@ -93,9 +89,19 @@ def examine(
         "leak": np.isin(np.arange(count), list(leaks)),
         "wrong label": wrong,
     }
-    near = graph[1].numpy().clip(max=count - 1)
-    near = np.where((graph[1].numpy() < count) & (items[near] != items[:, None]) & ~hard[near], near, -1)
+    near = _sound_neighbours(graph[1].numpy(), items, hard)
     return Examination(strange, threshold, uncertainty.numpy(), check, unclear, findings, kept, leaks, near)
+
+
+def _copies_in(other: Described, other_sets: np.ndarray, sets: np.ndarray) -> dict[int, tuple[ImageSource, int]]:
+    elsewhere = dict(zip(other_sets.tolist(), other.rows.tolist(), strict=True))
+    return {row: (other.source, elsewhere[number]) for row, number in enumerate(sets.tolist()) if number in elsewhere}
+
+
+def _sound_neighbours(neighbours: np.ndarray, items: np.ndarray, flawed: np.ndarray) -> np.ndarray:
+    """Put -1 for each neighbour that is flawed, shows the same item or lies in the other set."""
+    own = neighbours.clip(max=len(items) - 1)
+    return np.where((neighbours < len(items)) & (items[own] != items[:, None]) & ~flawed[own], own, -1)
 
 
 def _sample(checksums: Tensor, sets: np.ndarray, flawed: np.ndarray) -> np.ndarray:

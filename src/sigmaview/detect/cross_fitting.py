@@ -56,18 +56,15 @@ def fit_kind(examples: Examples, inspection: bool) -> FittedKind:
 
 def _cross_fitted(examples: Examples, kept: np.ndarray, inspection: bool) -> FittedKind:
     normal, planted, device = examples.normal, examples.planted, examples.normal.embedding.device
-    used, items = np.tile(kept, 2), normal.need("identity").cpu().numpy()
-    in_order = list(dict.fromkeys(items[used].tolist()))
-    # Neighbouring files often show one item or batch, so runs of them stay together. Each fold gets several runs,
-    # or it would hold a whole class of a sorted folder.
-    folds, runs = min(FOLDS, len(in_order)), min(RUNS, len(in_order))
-    fold_of = {item: at * runs // len(in_order) % folds for at, item in enumerate(in_order)}
+    used = np.tile(kept, 2)
+    fold_of = _folds_of_items(normal.need("identity").cpu().numpy()[used])
+    items, folds = len(fold_of), min(FOLDS, len(fold_of))
     normal_folds, other_folds, planted_folds = (
         np.array([fold_of.get(item, -1) for item in each.need("identity").tolist()], int)
         for each in (normal, examples.others, planted)
     )
     judged = ["object", "patches" if inspection else "texture"]
-    judged = judged[1:] if inspection and len(in_order) < FEWEST_FOR_NEIGHBOURS else judged
+    judged = judged[1:] if inspection and items < FEWEST_FOR_NEIGHBOURS else judged
     judged += ["layout"] * (normal.layout is not None)
 
     def fitted_without(fold: int | None) -> Kind:
@@ -81,7 +78,7 @@ def _cross_fitted(examples: Examples, kept: np.ndarray, inspection: bool) -> Fit
             parts["patches"] = PatchGaussian().fit(normal, torch.from_numpy(np.flatnonzero(rows)).to(device))
         if normal.layout is not None:
             parts["layout"] = Mahalanobis("layout").fit(normal.only(["layout"])[rows])
-        return Kind(parts, judged, len(in_order))
+        return Kind(parts, judged, items)
 
     seen, order = [], []
     on_faults = torch.zeros(len(planted), len(judged), device=device)
@@ -101,7 +98,7 @@ def _cross_fitted(examples: Examples, kept: np.ndarray, inspection: bool) -> Fit
     kind.centroid = normalize(normalize(originals.embedding).mean(dim=0), dim=0)
     caught = _by_what_they_catch(evidence, on_faults[tried], examples.faults[tried])
     kind.weights = evidence.new_tensor(_weights(dict(zip(judged, caught.tolist(), strict=True)), originals))
-    _standardise(kind, evidence, len(in_order))
+    _standardise(kind, evidence, items)
     # Marks come from the final means, as a new image's will: those of one fold would share its means' error.
     marks = [gaussian.measure(normal[rows])[1] for gaussian in kind.gaussians for rows in _pieces(used, device)]
     kind.usual_patch = peaks.median() if len(peaks) else evidence.new_zeros(())
@@ -114,6 +111,16 @@ def _cross_fitted(examples: Examples, kept: np.ndarray, inspection: bool) -> Fit
         np.where(planted_folds >= 0, planted_scores, np.nan),
         ~kept,
     )
+
+
+def _folds_of_items(items: np.ndarray) -> dict[int, int]:
+    """Neighbouring files often show one item or batch, so runs of them stay together.
+
+    Each fold gets several runs, or it would hold a whole class of a sorted folder.
+    """
+    in_order = list(dict.fromkeys(items.tolist()))
+    runs = min(RUNS, len(in_order))
+    return {item: at * runs // len(in_order) % FOLDS for at, item in enumerate(in_order)}
 
 
 def _weights(caught: dict[str, float], images: Features) -> list[float]:
