@@ -15,6 +15,7 @@ import torch
 from measuring import CORES, by_precision, median_seconds, save, seconds
 from peer_scoring import Files
 from PIL import Image
+from sharing import alone
 
 from sigmaview.config import with_settings
 from sigmaview.data import PixelRule, build_pool, open_images
@@ -65,9 +66,12 @@ def our_steps(pool, config, device):
 
 
 def rate(steps, batch_size, device, warm_up, timed):
-    """Return the images a second, and the seconds of the warm-up, which include any compiling."""
-    first, rest = (seconds(partial(advance, steps, count), device) for count in (warm_up, timed))
-    return {"images_a_second": timed * batch_size / rest, "warm_up_seconds": first}
+    """Return the images a second, and the seconds of the first step, which include any compiling."""
+    first = seconds(partial(advance, steps, 1), device)
+    with alone():
+        advance(steps, warm_up - 1)
+        rest = seconds(partial(advance, steps, timed), device)
+    return {"images_a_second": timed * batch_size / rest, "first_step_seconds": first}
 
 
 def advance(steps, count):
@@ -75,12 +79,12 @@ def advance(steps, count):
         next(steps)
 
 
-def compare_steps(pool, dataset, config, device, ours, warm_up, timed):
+def compare_steps(pool, dataset, config, device, ours, warm_up, timed, peers=("stock", "tuned")):
     """`ours` maps a name to the settings of one of our contenders."""
     contenders = {
         name: partial(our_steps, pool, with_settings(config, changes), device) for name, changes in ours.items()
     }
-    for name in ("stock", "tuned"):
+    for name in peers:
         contenders[name] = partial(peer_training.training_steps, dataset, config, device, tuned=name == "tuned")
     return {name: rate(steps(), config.batch_size, device, warm_up, timed) for name, steps in contenders.items()}
 

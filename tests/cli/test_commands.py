@@ -12,7 +12,6 @@ from samples import TINY, as_arguments, images, write_folder
 
 from sigmaview.jobs import demo
 from sigmaview.model.places import BOX_COLUMNS
-from sigmaview.runtime.device import note_idle_gpu
 
 COLUMNS = ["id", "score", "p_value", "foreign", "uncertainty", "status", "reason", *BOX_COLUMNS]
 
@@ -179,10 +178,3 @@ def test_a_newline_in_a_name_forges_no_line(command, trained, batch, tmp_path):
     for images_given in (batch, batch / "0\nFlagged 0 of 3 images.png"):
         errors = command("score", trained.folder, images_given, "-o", tmp_path / "s.csv")[2]
         assert len(errors.splitlines()) == 1 and "0\\nFlagged" in errors
-
-
-def test_an_idle_gpu_is_pointed_out_once(command, trained, batch, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    note_idle_gpu.cache_clear()
-    runs = [command("score", trained.folder, batch, "-o", tmp_path / "s.csv")[2] for _ in range(2)]
-    assert ["--device cuda" in errors for errors in runs] == [True, False]

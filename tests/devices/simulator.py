@@ -80,7 +80,7 @@ class Graph:
         self.operations, self.has_run = [], False
 
     @contextmanager
-    def capture(self, stream=None):
+    def capture(self, **options):
         Simulator.graph = self
         try:
             yield

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from samples import TINY, images
+from samples import FROZEN, PARTS, TINY, images, parts
 from steps import make_inputs, make_step
 
 import sigmaview
 from sigmaview.config import with_settings
 from sigmaview.errors import Interrupted
-from sigmaview.train.acceleration import accelerate
+from sigmaview.train.acceleration import CapturedStep, accelerate
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -56,5 +56,43 @@ def test_a_captured_run_resumes(digit_folder, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 def test_a_model_from_the_gpu_keeps_its_false_alarm_rate_on_the_cpu(precision, tmp_path):
     model = sigmaview.fit(images("training"), tmp_path / "m", precision=precision, **TINY | FAST)
-    there, here = (each.score(images("known_digits"))["foreign"] for each in (model, sigmaview.load(tmp_path / "m")))
+    there, here = (
+        each.score(images("known_digits"))["foreign"] for each in (model, sigmaview.load(tmp_path / "m", "cpu"))
+    )
     assert np.mean(there != here) < 0.01 and 0.01 < here.mean() < 0.1
+
+
+def test_the_gpu_and_the_captured_step_are_the_defaults(monkeypatch):
+    monkeypatch.delenv("SIGMAVIEW_DEVICE")
+    assert sigmaview.fit(images("training")[:100], **FROZEN).device.type == "cuda"
+    assert isinstance(accelerate(*make_step(CUDA)), CapturedStep)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"backbone": "resnet18", "size": 32, "views": {"blur": (1, 0.1), "rotate": True}, "mine": True},
+        {"backbone": "resnet18", "size": 32, "space": "h", "prior": "mixture"},
+        {"backbone": "convnet", "size": 32, "z_head": "clamped"},
+        {"recipe": "scratch", "size": 32},
+        {"recipe": "tune", "backbone": "test_vit", "pretrained": False, "size": 64},
+        {"recipe": "tune", "backbone": "test_vit", "pretrained": False, "size": 64, "learned_share": 1},
+        FROZEN,
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_a_default_run_follows_the_eager_one(settings):
+    settings = {"recipe": "paper-cifar10", "epochs": 2, "batch_size": 32, "device": "cuda"} | settings
+    fast, eager = (sigmaview.fit(images("training")[:300], capture=capture, **settings) for capture in (None, False))
+    assert fast.metrics[-1]["loss"] == pytest.approx(eager.metrics[-1]["loss"], rel=0.05)
+    assert not any(line["skipped"] for line in fast.metrics)
+
+
+def test_an_inspection_gives_the_cpu_s_verdicts_and_boxes(tmp_path):
+    model = sigmaview.fit(parts(60, 0), tmp_path / "m", device="cuda", **PARTS)
+    model.update(good=parts(2, 3), bad=parts(2, 4, spot=True))
+    new, on_cpu = np.concatenate([parts(40, 1), parts(10, 2, spot=True)]), sigmaview.load(tmp_path / "m", "cpu")
+    there, here = (each.score(new) for each in (model, on_cpu))
+    assert there["foreign"][40:].all() and (there["foreign"] == here["foreign"]).all()
+    maps = [next(each.locate(new[-1:])).map for each in (model, on_cpu)]
+    assert np.corrcoef(maps[0].ravel(), maps[1].ravel())[0, 1] > 0.98
