@@ -71,7 +71,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     source = open_images(arguments.train)
     for text in arguments.trials:
-        line = {"data": arguments.name} | trial(source, parse_settings(text.split()))
+        line = {"data": arguments.name, "bf16": uses_bf16(CPU)} | trial(source, parse_settings(text.split()))
         print(arguments.name, text, line["knn"], line["processor_seconds"], flush=True)
         with (RESULTS / "tune-trials.jsonl").open("a") as lines:
             print(json.dumps(line), file=lines)
