@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
@@ -16,7 +16,6 @@ Weight = Annotated[float, Field(ge=0, le=1e6)]
 Width = Annotated[int, Field(ge=2, le=16_384)]
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
 Side = Annotated[int, Field(ge=SMALLEST_SIDE, le=LARGEST_SIDE)]
-Settings = TypeVar("Settings")
 
 MODULE, OWN_LOSS = "module", "own"  # in place of a backbone's name and a loss's, for those that Python code brings
 LOSS_NAMES = {"barlow": "Barlow Twins", "vicreg": "VICReg"}
@@ -155,7 +154,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     return checked(Config, {**flat, "views": views})
 
 
-def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+def checked[Settings](kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:

@@ -102,7 +102,8 @@ def _discriminants(vectors: Tensor, given: Tensor, trust: Tensor, folds: Tensor,
     def scores(rows: Tensor) -> Tensor:
         found = torch.empty(len(rows), classes)
         for fold in range(FOLDS):
-            found[folds[rows] == fold] = vectors[rows[folds[rows] == fold]] @ weights[fold] + offsets[fold]
+            in_fold = folds[rows] == fold
+            found[in_fold] = vectors[rows[in_fold]] @ weights[fold] + offsets[fold]
         return found
 
     return scores

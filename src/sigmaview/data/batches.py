@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -23,7 +22,6 @@ _BATCHES_AHEAD = 2
 _MAX_CHUNK = 64  # images in one task: enough to hide its cost, few enough for Ctrl-C to be prompt
 _COUNTING = threading.Lock()
 
-Result = TypeVar("Result")
 View = Callable[[int, Image.Image, tuple[int, int]], Image.Image]
 
 
@@ -71,7 +69,7 @@ def checked_rows(wanted: np.ndarray, count: int) -> np.ndarray:
     return rows
 
 
-def run_ahead(jobs: Iterable[Iterable[Callable[[], Result]]], threads: int) -> Iterator[list[Result]]:
+def run_ahead[Result](jobs: Iterable[Iterable[Callable[[], Result]]], threads: int) -> Iterator[list[Result]]:
     """Yield the results of each job's tasks, in order, while the next jobs run."""
     executor = ThreadPoolExecutor(threads, "sigmaview-read")
     waiting: deque = deque()

@@ -121,7 +121,9 @@ def hold_out(items: np.ndarray, seeds: np.ndarray, wanted: int, fewest: int) -> 
     taken = 0
     # Only its first row can nominate an item, or large items would be taken more often than small ones.
     first_rows = np.unique(items, return_index=True)[1]
-    for item in items[seeds[first_rows[items[seeds]] == seeds]].tolist():
+    seeded = items[seeds]
+    nominates = first_rows[seeded] == seeds
+    for item in seeded[nominates].tolist():
         if taken < wanted and taken + sizes[item] <= max(0.6 * len(items), wanted):
             chosen[item] = True
             taken += sizes[item]

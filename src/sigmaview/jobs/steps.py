@@ -86,8 +86,8 @@ def fit_and_calibrate(
             and split.fitting(detector)[rows].sum() > (not detector.leaves_own_out)
         ):
             fit_detector(detector, extracted)
-            scores = own_scores(detector, extracted, chosen)
-            fitted[name], calibrations[name] = detector, Calibration.of(scores, split.items[rows[chosen[rows]]])
+            scores, scored = own_scores(detector, extracted, chosen), rows[chosen[rows]]
+            fitted[name], calibrations[name] = detector, Calibration.of(scores, split.items[scored])
     return fitted, calibrations
 
 

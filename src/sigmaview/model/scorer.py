@@ -152,6 +152,6 @@ class Scorer:
         close = np.flatnonzero(abs(scores - threshold) < ROUNDING_MARGIN * self.calibrations[name].spread)
         if len(close):
             detector = self.detectors[name]
-            exact = detector(self.features(pixels[close], detector.needs(), exact=True)).cpu().numpy()
+            exact = detector(self.features(pixels[close.tolist()], detector.needs(), exact=True)).cpu().numpy()
             changed = (exact > threshold) != (scores[close] > threshold)
             scores[close[changed]] = exact[changed]

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ class Weights(NamedTuple):
     normalisation: dict[str, Any]  # mean and std, as timm names them
 
 
-Brought: TypeAlias = Weights | nn.Module
+type Brought = Weights | nn.Module
 
 
 class TimmBackbone(nn.Module):

@@ -60,9 +60,9 @@ def histogram(scores: np.ndarray, flagged: np.ndarray, calibration: np.ndarray, 
         ticks = np.unique(np.ceil(ticks))
         ticks = ticks[ticks <= high]
     return Histogram(
-        scored=_bars(scored, scored.max()),
-        flagged=_bars(foreign, scored.max()),
-        calibration=_bars(normal, normal.max()),
+        scored=_bars(scored, int(scored.max())),
+        flagged=_bars(foreign, int(scored.max())),
+        calibration=_bars(normal, int(normal.max())),
         ticks=[((tick - low) / (high - low), f"{10**tick if logarithmic else tick:g}") for tick in ticks],
         threshold=(marks[0] - low) / (high - low) if len(marks) else None,
         logarithmic=logarithmic,

@@ -55,7 +55,7 @@ def _tsne(points: np.ndarray) -> np.ndarray:
         centred = points - points.mean(axis=0)  # parts under a fixed camera differ very little
         tsne = TSNE(perplexity=min(PERPLEXITY, len(points) / 3), max_iter=ITERATIONS, random_state=0)
         flat = tsne.fit_transform(centred / np.abs(centred).max())
-    flat -= (flat.min(axis=0) + flat.max(axis=0)) / 2
+    flat = flat - (flat.min(axis=0) + flat.max(axis=0)) / 2
     return (flat / (np.abs(flat).max() or 1)).astype(np.float32)
 
 

@@ -4,14 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed as dist
 
 from sigmaview.errors import SigmaviewError
-
-T = TypeVar("T")
 
 # A process that dies closes its sockets and is noticed at once. This bounds the wait for one that hangs.
 DEFAULT_TIMEOUT_SECONDS = 3600
@@ -44,7 +42,7 @@ def process_group(device: torch.device) -> Iterator[None]:
             _joined = False
 
 
-def from_each(value: T) -> list[T]:
+def from_each[T](value: T) -> list[T]:
     """Return every process's value, in the order of their ranks."""
     values = [value] * world_size()
     if len(values) > 1:
@@ -52,7 +50,7 @@ def from_each(value: T) -> list[T]:
     return values
 
 
-def on_first(work: Callable[[], T], share: bool = True) -> T:
+def on_first[T](work: Callable[[], T], share: bool = True) -> T:
     """Do the work in the first process alone. The others wait, and get its refusal, its result if shared, or None."""
     global _joined
     outcome: Any = None

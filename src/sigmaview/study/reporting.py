@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
@@ -22,7 +22,6 @@ LEGEND = (
     'Numbers marked "paper" are the paper\'s, not measured here. "n/a" does not apply, or lies outside the grid. '
     "Any other entry without a number of ours has not run."
 )
-Exhibit = TypeVar("Exhibit", Table, Drawing)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,9 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> dict[str, 
 
 
 def _chapter(section: Section, place: int | None) -> Chapter:
-    def exhibits(part: str, numbers: Sequence[int], make: Callable[[int], Exhibit]) -> list[Exhibit]:
+    def exhibits[Exhibit: (Table, Drawing)](
+        part: str, numbers: Sequence[int], make: Callable[[int], Exhibit]
+    ) -> list[Exhibit]:
         """Those that the plans name. Result files that came without a plan get all that they can fill."""
         if section.plans:
             return [make(number) for number in numbers if any(number in plan[part] for plan in section.plans)]

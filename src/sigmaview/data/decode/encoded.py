@@ -6,7 +6,7 @@
 import io
 import os
 import stat
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -27,8 +27,8 @@ class FilePart(NamedTuple):
     length: int
 
 
-Encoded: TypeAlias = str | bytes | FilePart  # text is a path
-RawImage: TypeAlias = Encoded | Image.Image | np.ndarray | Unreadable
+type Encoded = str | bytes | FilePart  # text is a path
+type RawImage = Encoded | Image.Image | np.ndarray | Unreadable
 
 
 def open_encoded(raw: Encoded) -> BinaryIO:

@@ -4,7 +4,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -18,7 +18,7 @@ HIGH_BIT_DEPTH_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
 
-Admit: TypeAlias = Callable[[int, int], object]  # told the width and height before decoding starts
+type Admit = Callable[[int, int], object]  # told the width and height before decoding starts
 
 # A row's status names what is wrong with it. Without a handler, these libraries would also print to the terminal.
 for _library in ("imagecodecs", "tifffile"):

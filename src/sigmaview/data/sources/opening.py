@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -32,7 +32,7 @@ class Indexed(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-Images: TypeAlias = ImageSource | str | os.PathLike[str] | Image.Image | np.ndarray | Indexed | Iterable[Any]
+type Images = ImageSource | str | os.PathLike[str] | Image.Image | np.ndarray | Indexed | Iterable[Any]
 
 
 def open_images(images: Images, prefer: str | None = None) -> ImageSource:

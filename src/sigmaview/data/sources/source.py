@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from sigmaview.data.decode.encoded import RawImage
 from sigmaview.data.sources.hugging_face import LABEL_COLUMNS
 from sigmaview.errors import SigmaviewError
 
-Fetch: TypeAlias = Callable[[np.ndarray], list[RawImage]]
+type Fetch = Callable[[np.ndarray], list[RawImage]]
 
 
 class NoSuchColumn(SigmaviewError):
