@@ -48,14 +48,14 @@ def _unit(embeddings: np.ndarray) -> Tensor:
 
 def _tsne(points: np.ndarray) -> np.ndarray:
     if len(points) < 3 or points.shape[1] < 2:
-        flat = np.arange(len(points))[:, None] * [1.0, 0.0]
+        flat = np.outer(np.arange(len(points), dtype=float), [1.0, 0.0])
     else:
         from sklearn.manifold import TSNE  # slow to import, and every command would pay for it
 
         centred = points - points.mean(axis=0)  # parts under a fixed camera differ very little
         tsne = TSNE(perplexity=min(PERPLEXITY, len(points) / 3), max_iter=ITERATIONS, random_state=0)
         flat = tsne.fit_transform(centred / np.abs(centred).max())
-    flat = flat - (flat.min(axis=0) + flat.max(axis=0)) / 2
+    flat -= (flat.min(axis=0) + flat.max(axis=0)) / 2
     return (flat / (np.abs(flat).max() or 1)).astype(np.float32)
 
 
