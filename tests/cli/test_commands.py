@@ -178,3 +178,9 @@ def test_a_newline_in_a_name_forges_no_line(command, trained, batch, tmp_path):
     for images_given in (batch, batch / "0\nFlagged 0 of 3 images.png"):
         errors = command("score", trained.folder, images_given, "-o", tmp_path / "s.csv")[2]
         assert len(errors.splitlines()) == 1 and "0\\nFlagged" in errors
+
+
+def test_a_quiet_command_ends_with_nothing_on_standard_error(frozen, monkeypatch):
+    monkeypatch.setenv("SIGMAVIEW_QUIET", "1")
+    ended = subprocess.run([sys.executable, "-m", "sigmaview", "info", frozen.folder], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "") and "test_vit" in ended.stdout

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def _options(
 def main(arguments: list[str] | None = None) -> NoReturn:
     # Importing torch and timm makes millions of lasting objects. Searching them for garbage takes a second.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _unwind)
@@ -59,6 +60,12 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _stop(f"Error: {error}. Check the path and its permissions.", 2)
     except Interrupted as stop:
         _stop(str(stop), stop.exit_status)
+
+
+def _skip_last_collection() -> None:
+    """Triton reports what is left uncollected as leaks, on standard error, after Python's own work is done."""
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _unwind(number: int, frame: object) -> NoReturn:

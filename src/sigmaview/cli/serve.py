@@ -41,8 +41,7 @@ def serve(
     with Worker(Served(folder, false_alarms, device, precision)) as worker, listening.listen(host, port) as listener:
         server = listening.build_server(worker, Limits(max_megabytes, max_megapixels, max_queue), token)
         print(printable(f"Serving {folder} at {listening.address_of(listener)}"), flush=True)
-        gc.set_threshold(
-            USUAL_GC_THRESHOLD
-        )  # `main` makes collections rare, but a refusal's traceback holds its upload
+        # `main` makes collections rare, but a refusal's traceback holds its upload.
+        gc.set_threshold(USUAL_GC_THRESHOLD)
         with caught_signals():  # a server that has drained has done its job, so it exits with 0
             server.run([listener])

@@ -24,7 +24,7 @@ def whitening(centred: Tensor, shrinkage: float | None = None) -> Tensor:
         error = (centred.double().norm(dim=1).pow(4).mean() - covariance.square().sum()) / count
         shrinkage = float((error / (covariance - sphere).square().sum()).clamp(1e-6, 1))
     variances, directions = torch.linalg.eigh(torch.lerp(covariance, sphere, shrinkage))
-    return directions * variances.rsqrt()
+    return (directions * variances.rsqrt()).contiguous()  # as it is after loading, so that both round alike
 
 
 class Mahalanobis(Detector):
