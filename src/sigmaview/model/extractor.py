@@ -208,7 +208,11 @@ class FeatureExtractor(nn.Module):
         else:
             pooled = backbone(images)
         if "rotation_loss" in needed and self.network.turn_head is not None:
-            rotated = [pooled, *(backbone(images.rot90(count, (2, 3))) for count in (1, 2, 3))]
+            turned = (images.rot90(count, (2, 3)) for count in (1, 2, 3))
+            rotated = [
+                pooled,
+                *(backbone(each.contiguous(memory_format=memory_format(each.device))) for each in turned),
+            ]
             logs = self.network.turn_head(torch.stack(rotated, dim=1).float()).log_softmax(dim=2)
             found["rotation_loss"] = -(logs * torch.eye(4, device=logs.device)).sum(dim=(1, 2)) / 4
         return Features(self.network.embedding(pooled.float()), pooled=pooled.float(), **found)
