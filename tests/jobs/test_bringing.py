@@ -84,6 +84,8 @@ def test_a_model_with_a_module_asks_for_it_and_leaves_the_original_alone(maps, s
     assert torch.equal(model.network.backbone.net[0].weight, before) == model.config.frozen
     for wrong, message in (
         (None, "own module, a Sequential"),
+        (nn.Sequential, "an instance"),
+        (nn.Sequential(*(nn.Tanh() if isinstance(each, nn.ReLU) else each for each in module)), "other features"),
         (own_module(8, maps), r"0.bias is \[16\] there, and \[8\]"),
     ):
         with pytest.raises(SigmaviewError, match=message):
@@ -101,7 +103,7 @@ def test_an_own_loss_trains_as_the_same_built_in_one_and_hooks_change_nothing(tm
     lines, settings = [], TINY | {"draws": 2, "precision": "fp32"}
 
     def on_epoch(network, epoch):
-        return {"mine": network(torch.rand(4, 3, 8, 8)).shape[1] + epoch}
+        return {"epoch": -1, "mine": network(torch.rand(4, 3, 8, 8)).shape[1] + epoch}
 
     def loss(a, b):
         assert a.shape == b.shape == (32, 32)
@@ -125,3 +127,35 @@ def test_only_the_last_share_of_the_weights_learns():
     module = own_module()
     learned = sigmaview.fit(DIGITS, backbone=module, learned_share=0.5, **TINY).network.backbone.net
     assert torch.equal(learned[0].weight, module[0].weight) and not torch.equal(learned[3].weight, module[3].weight)
+
+
+def test_a_held_layer_keeps_its_statistics_and_a_small_set_is_told_that_it_moves_little(capsys):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 64, 3), nn.BatchNorm2d(64))
+    settings = {"recipe": "tune", "size": 8, "epochs": 2, "on_epoch": lambda *_: None}
+    learned = sigmaview.fit(DIGITS, backbone=module, **settings).network.backbone.net
+    assert not learned[1].running_mean.any() and learned[3].running_mean.any()
+    assert "hardly move" in capsys.readouterr().err
+
+
+def test_a_module_that_is_random_in_evaluation_still_loads(tmp_path):
+    class Noisy(nn.Conv2d):
+        def forward(self, images):
+            return nn.functional.dropout(super().forward(images), 0.5)
+
+    sigmaview.fit(DIGITS, tmp_path / "m", backbone=Noisy(3, 16, 8), size=8, epochs=1)
+    assert sigmaview.load(tmp_path / "m", backbone=Noisy(3, 16, 8)).embed(DIGITS[:2]).shape == (2, 16)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"loss": lambda a, b: (a - b).square().mean().detach()}, "no gradient"),
+        ({"loss": lambda a, b: a.mean() * torch.nan}, "step. Check your loss"),
+        ({"loss": nn.MSELoss}, "an instance"),
+        ({"backbone": {"weight": torch.ones(1)}}, "an instance"),
+        ({"on_epoch": lambda *_: 0.5}, "a dict of numbers"),
+    ],
+)
+def test_a_mistake_in_what_is_brought_is_named(mistake, message):
+    with pytest.raises(SigmaviewError, match=message):
+        sigmaview.fit(DIGITS, **TINY | mistake)

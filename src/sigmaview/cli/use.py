@@ -10,6 +10,7 @@ import typer
 
 import sigmaview
 from sigmaview.cli.common import Device, FalseAlarms, ImagesArgument, Json, Overwrite, show
+from sigmaview.errors import SigmaviewError
 
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 Detector = Annotated[str, typer.Option(help="default, mahalanobis, knn, sigma_mean or sigma_std.")]
@@ -163,6 +164,8 @@ def export(
         opening = f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
         show({"size": model.config.side}, as_json, [f"Wrote {out}. Open it with {opening}."])
         return
+    if not out.suffix:
+        raise SigmaviewError(f"Cannot write {out}: its name must end in .onnx. For a folder for timm, add --backbone.")
     check_outputs({out: (".onnx",)}, [], overwrite)
     with writing(out) as (scratch,):
         scratch.write_bytes(onnx_bytes(model.scorer, detector, false_alarms))

@@ -1,6 +1,7 @@
 """Backbones and losses that a user brings: the settings that a model can store, and the things themselves."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,9 @@ class Prepared(NamedTuple):
 
 
 def prepare(recipe: str | Path, settings: dict[str, Any]) -> Prepared:
+    for name in ("backbone", "loss"):
+        if isinstance(settings.get(name), type | Mapping):
+            raise SigmaviewError(f"{name} takes an instance, such as Mine(), and neither a class nor its weights.")
     loss, given = settings.get("loss"), flatten(read_recipe(recipe)) | flatten(settings)
     if callable(loss):
         settings = settings | {"loss": OWN_LOSS}
@@ -86,6 +90,8 @@ def _from_timm(source: str) -> tuple[dict[str, Any], dict[str, Any], Brought]:
     from huggingface_hub import hf_hub_download
 
     kind, _, place = source.partition(":")
+    if kind == "local-dir" and is_model(Path(place)):
+        raise SigmaviewError(f"{place} is a sigmaview model. Give it without local-dir:.")
     try:
         with explained_shortages():
             net: Any = timm.create_model(source, pretrained=True, num_classes=0)

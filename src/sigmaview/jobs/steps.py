@@ -17,6 +17,7 @@ from sigmaview.jobs.split import FEWEST_HELD_OUT
 from sigmaview.model.record import ModelRecord, Preprocessing, Spectrum
 from sigmaview.model.scorer import Scorer
 from sigmaview.model.self_check import TRIALS, checked
+from sigmaview.nn.module_backbone import ModuleBackbone
 from sigmaview.runtime.device import detector_device
 from sigmaview.train.metrics import effective_rank, singular_values
 
@@ -32,6 +33,8 @@ def checked_spectrum(extracted: Extracted) -> Spectrum:
     )
     could_collapse = not extracted.extractor.config.frozen and len(extracted.checksums.unique()) > FEWEST_HELD_OUT
     rank = effective_rank(values)
+    if extracted.extractor.config.frozen and not math.isfinite(deviation):
+        raise SigmaviewError("The backbone gives features that are not finite. Check its weights and its code.")
     if not math.isfinite(deviation) or (could_collapse and (deviation < COLLAPSED_SPREAD or rank < COLLAPSED_RANK)):
         raise SigmaviewError(
             "The model has collapsed: it gives different images the same embedding, so it was not saved. "
@@ -116,6 +119,8 @@ def assemble(
     is_reference = split.references[extracted.rows]
     rows, tints = extracted.rows[is_reference], extracted.tints[is_reference]
     extractor.remember(extracted.checksums[is_reference], torch.from_numpy(split.items[rows]))
+    if isinstance(extractor.network.backbone, ModuleBackbone):
+        extractor.network.backbone.remember_outputs()
     record = ModelRecord(
         config=extractor.config,
         preprocessing=Preprocessing(pool.rule.white_level),

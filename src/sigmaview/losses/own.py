@@ -26,4 +26,6 @@ class OwnLoss(PairLoss):
             raise SigmaviewError(
                 "The loss must return a tensor with one number, given two [N, D] tensors. Take its mean."
             )
+        if a.requires_grad and not values[0].requires_grad:
+            raise SigmaviewError("The loss has no gradient, so nothing would learn from it. Take out any `detach`.")
         return Terms(torch.stack(values), a.new_zeros(()))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors.torch import save
 
+from sigmaview.config import MODULE
 from sigmaview.errors import SigmaviewError
 from sigmaview.model.scorer import Scorer
 from sigmaview.nn.backbones import TimmBackbone, has_small_stem, options_of
@@ -18,10 +19,11 @@ CONFIG, WEIGHTS, MARK = "config.json", "model.safetensors", "sigmaview"
 def write_backbone(scorer: Scorer, folder: Path, overwrite: bool) -> None:
     config, backbone = scorer.record.config, scorer.extractor.network.backbone
     if not isinstance(backbone, TimmBackbone) or has_small_stem(backbone.net):
-        kind = "a ResNet with the stem for small images" if isinstance(backbone, TimmBackbone) else config.backbone
+        kinds = {"convnet": "convnet", MODULE: "a module of your own"}
+        kind = kinds.get(config.backbone, "a ResNet with the stem for small images")
         raise SigmaviewError(
             f"timm cannot build {kind}. In Python, the backbone is `model.network.backbone`, "
-            "and `fit --backbone` takes the model's own folder."
+            "and `fit` takes the model itself as its `backbone`."
         )
     _check_folder(folder, overwrite)
     if scorer.extractor.network.embeds_mean:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from sigmaview.config import LOSS_NAMES, SPACE_NAMES, flatten
+from sigmaview.config import LOSS_NAMES, MODULE, SPACE_NAMES, flatten
 from sigmaview.detect.calibration import DEFAULT_RATE, images_needed
 from sigmaview.model import self_check
 from sigmaview.model.record import Spectrum
@@ -34,10 +34,14 @@ def summary_lines(scorer: Scorer) -> list[str]:
         *verdict_lines(scorer),
         *(f"Change {number}: {change}." for number, change in enumerate(scorer.changes, 1)),
         f"Backbone {config.backbone} ({backbone}) at {config.side} px, with embeddings of {width} numbers.",
-        *([_describe(record.spectrum)] if record.spectrum and len(record.reference_ids) > FEWEST_FOR_RANK else []),
+        *(
+            [_describe(record.spectrum, config.frozen)]
+            if record.spectrum and len(record.reference_ids) > FEWEST_FOR_RANK
+            else []
+        ),
         *([f"White level for high bit depths: {level}."] if level else []),
         f"Recipe {config.recipe}: {LOSS_NAMES.get(config.loss, 'a loss of its own')}, {SPACE_NAMES[config.space]}, "
-        f"{config.epochs} epochs on {record.training_images:,} images. Detectors: {', '.join(scorer.calibrations)}.",
+        f"{config.epochs} epoch(s) on {record.training_images:,} images. Detectors: {', '.join(scorer.calibrations)}.",
     ]
 
 
@@ -50,11 +54,12 @@ def _kinds(scorer: Scorer) -> list[dict[str, Any]]:
     return scorer.record.detectors["default"].get("kinds", [])
 
 
-def _describe(spectrum: Spectrum) -> str:
+def _describe(spectrum: Spectrum, frozen: bool) -> str:
     rank = f"The embeddings have an effective rank of {spectrum.effective_rank:.1f}."
+    remedy = "use another backbone" if frozen else "train for longer, or lower lr or beta"
     warning = (
         f" Warning: one direction holds {spectrum.top_share:.0%} of their variance, so the model tells few things "
-        "apart. Unless the images differ in only one way, train for longer, or lower lr or beta."
+        f"apart. Unless the images differ in only one way, {remedy}."
     )
     return rank + warning * (spectrum.top_share >= DOMINANT_SHARE)
 
@@ -91,9 +96,13 @@ def facts(scorer: Scorer) -> dict[str, Any]:
 
 def card_text(scorer: Scorer) -> str:
     lines = "".join(f"- {line}\n" for line in map(printable, summary_lines(scorer)))
+    opening = (
+        "Its backbone is its author's own module: run `sigmaview.load(THIS_FOLDER, backbone=module)` in Python."
+        if scorer.record.config.backbone == MODULE
+        else "Run `sigmaview score THIS_FOLDER IMAGES -o scores.csv`, or `sigmaview.load(THIS_FOLDER)` in Python."
+    )
     return (
-        f"# A sigmaview model\n\n{lines}\n"
-        "Run `sigmaview score THIS_FOLDER IMAGES -o scores.csv`, or `sigmaview.load(THIS_FOLDER)` in Python.\n\n"
+        f"# A sigmaview model\n\n{lines}\n{opening}\n\n"
         "The false-alarm rate holds for images that are made as the calibration images were. "
         "The folder holds the names and features of the reference images, and none of their pixels.\n"
     )

@@ -69,6 +69,6 @@ def describe(caught: Mapping[str, float], inspection: bool) -> list[str]:
             "Take out any that are not good, hide the background with --region, raise --detail, or add more."
             if inspection
             else "It judges each image as a whole, so it finds other things and other surfaces, and not small defects. "
-            "For those, fit --recipe adapt on shots from a fixed camera, or give --detail."
+            "For those, give the default recipe shots from a fixed camera, or --detail."
         )
     return lines

@@ -25,6 +25,7 @@ from sigmaview.model.record import ModelRecord
 from sigmaview.model.scorer import Change, Scorer
 from sigmaview.nn import Network
 from sigmaview.nn.backbones import options_of
+from sigmaview.nn.module_backbone import ModuleBackbone
 from sigmaview.nn.sizes import size_that_sees_all
 from sigmaview.runtime import tensor_files
 from sigmaview.runtime.console import note
@@ -167,6 +168,12 @@ def read_model(folder: Path, device: torch.device, precision: str | None, module
                 scorer = restored("cpu")
             if fields["format_version"] == 1 and size_that_sees_all(config) != config.size:
                 note(f"At {config.size} px, {folder} cannot see the right and bottom edges of an image. Fit it again.")
+            backbone = scorer.extractor.network.backbone
+            if isinstance(backbone, ModuleBackbone) and not backbone.gives_remembered_outputs():
+                raise SigmaviewError(
+                    f"With the weights in {folder}, this module gives other features than the one that was fitted. "
+                    "Give one with the same layers and the same `forward`."
+                )
             return _tried_on(scorer, device, folder)
     except MALFORMED as error:
         raise SigmaviewError(f"The model in {folder} cannot run here, on {device}: {cause_of(error)}.") from None
@@ -177,6 +184,8 @@ def _check_module(folder: Path, config: Config, module: nn.Module | None, weight
         if module is not None:
             raise SigmaviewError(f"{folder} builds its own backbone, {config.backbone}. Leave the module out.")
         return
+    if module is not None and not isinstance(module, nn.Module):
+        raise SigmaviewError("backbone takes an instance of your module, such as MyNet().")
     prefix = "extractor.network.backbone.net."
     stored = {name.removeprefix(prefix): values.shape for name, values in weights.items() if name.startswith(prefix)}
     given = {} if module is None else {name: values.shape for name, values in module.state_dict().items()}
@@ -192,7 +201,7 @@ def _check_module(folder: Path, config: Config, module: nn.Module | None, weight
 
 def _read_fields(folder: Path) -> dict[str, Any]:
     path = folder / RECORD
-    if not path.exists() and not (folder / WEIGHTS).exists():
+    if not path.exists() and (not (folder / WEIGHTS).exists() or (folder / "config.json").exists()):  # as in timm's
         found = "is not a sigmaview model" if folder.exists() else "does not exist"
         raise SigmaviewError(f"{folder} {found}. Give a folder that `sigmaview fit` wrote.")
     check_plain_file(path)

@@ -142,7 +142,9 @@ def published_config(name: str) -> Any:
         close = get_close_matches(name, known, cutoff=0)
         raise SigmaviewError(f"timm has no weights called {name}. Did you mean {' or '.join(close)}?") from None
     if published is None:
-        raise SigmaviewError(f"Unknown backbone {name!r}. Use convnet or a timm name, such as resnet18.")
+        raise SigmaviewError(
+            f"Unknown backbone {name!r}. Use convnet, a timm name such as resnet18, or a model's folder."
+        )
     return published
 
 

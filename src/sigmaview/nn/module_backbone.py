@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from sigmaview.errors import SigmaviewError, cause_of
+from sigmaview.runtime.device import autocast
+
+ROUNDING = 0.01
 
 
 class ModuleBackbone(nn.Module):
@@ -19,6 +22,7 @@ class ModuleBackbone(nn.Module):
     patch_size = None
     mean: Tensor
     std: Tensor
+    outputs: Tensor  # of two calls on one fixed image; they differ only if the module is random
 
     def __init__(self, module: nn.Module, side: int) -> None:
         super().__init__()
@@ -32,7 +36,7 @@ class ModuleBackbone(nn.Module):
             except Exception as error:  # a user's code can raise anything
                 raise SigmaviewError(
                     f"The module cannot take [n, 3, {side}, {side}] images ({cause_of(error)}). "
-                    "Give the size that it takes."
+                    "It must take RGB; if the size is wrong, give `size`."
                 ) from error
         if not isinstance(output, Tensor) or output.ndim not in (2, 4) or len(output) != 2:
             found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
@@ -40,6 +44,22 @@ class ModuleBackbone(nn.Module):
                 f"For 2 images the module returns {found}. It must return [n, width] or [n, width, rows, columns]."
             )
         self.width: int = output.shape[1]
+        self.side = side
+        self.register_buffer("outputs", torch.zeros(2, self.width))
+
+    def remember_outputs(self) -> None:
+        self.outputs = torch.stack([self._on_fixed_image() for _ in range(2)])
+
+    def gives_remembered_outputs(self) -> bool:
+        """Weights of the right shapes do not prove that `forward` is the same."""
+        first, second = self.outputs
+        return bool((self._on_fixed_image() - first).norm() <= ROUNDING * first.norm() + 5 * (second - first).norm())
+
+    @torch.no_grad()
+    def _on_fixed_image(self) -> Tensor:
+        waves = torch.arange(3.0 * self.side**2, device=self.mean.device).sin()
+        with autocast(waves.device, False):
+            return self((0.5 + waves / 2).view(1, 3, self.side, self.side))[0]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.with_maps(images, ())[0]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from sigmaview.errors import SigmaviewError
 from sigmaview.losses.own import OwnFunction
 from sigmaview.nn import Network
 
 OnLog = Callable[[dict[str, float]], object]
 OnEpoch = Callable[[Network, int], Mapping[str, float] | None]
+LOOP_FACTS = {"step", "epoch", "seconds", "lr", "effective_rank"}
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,12 @@ class Hooks:
         """Call `on_epoch` so that it changes neither the running statistics nor the random numbers of the run."""
         if self.on_epoch is None:
             return {}
+        modes = {module: module.training for module in network.modules()}
         network.eval()
         with torch.random.fork_rng([]), torch.no_grad():
             measured = self.on_epoch(network, epoch) or {}
-        network.train()
-        return {name: float(value) for name, value in measured.items()}
+        for module, mode in modes.items():
+            module.training = mode
+        if not isinstance(measured, Mapping):
+            raise SigmaviewError("on_epoch must return a dict of numbers, or nothing.")
+        return {name: float(value) for name, value in measured.items() if name not in LOOP_FACTS}

@@ -14,7 +14,7 @@ from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.kernels.precision import uses_bf16
 from sigmaview.model.store import METRICS, TENSORBOARD
 from sigmaview.nn import Network
-from sigmaview.runtime.console import progress
+from sigmaview.runtime.console import note, progress
 from sigmaview.runtime.device import memory_format
 from sigmaview.runtime.processes import rank, world_size
 from sigmaview.runtime.signals import caught_signals
@@ -65,6 +65,11 @@ class Trainer:
         config, feed, first = self.state.config, self.feed, self.state.step
         advance = accelerate(self.step, config)
         warmup = min(round(config.warmup_epochs * feed.steps_an_epoch), feed.total_steps // 2)
+        if not config.frozen and 2 * len(feed.rows) < config.backbone_warmup_images:
+            note(
+                f"With {len(feed.rows):,} training images the backbone will hardly move, which protects a pretrained "
+                f"one. To train it anyway, lower backbone_warmup_images from {config.backbone_warmup_images:,}."
+            )
         saved_at = time.monotonic()
         self.began = saved_at - self.state.seconds
         with ExitStack() as stack:
@@ -106,14 +111,19 @@ class Trainer:
                     self._save(done)
                     saved_at = time.monotonic()
                 if diverged:
-                    raise SigmaviewError(
-                        f"Training stopped at step {done}: the loss or its gradient was not finite, step after step. "
-                        f"The last good state is in {self.folder / CHECKPOINT}. Lower lr and start with --overwrite."
-                    )
+                    raise self._divergence(done)
                 if stop and (signals or not last):
                     raise Interrupted(f"Stopped at step {done} of {feed.total_steps}. Go on with --resume.", *signals)
         self.network.zero_grad()
         self.network.eval().requires_grad_()
+
+    def _divergence(self, step: int) -> SigmaviewError:
+        is_kept = self.folder.suffix == ".partial"  # a run with no `out` works in a temporary folder
+        kept = f"The last good state is in {self.folder / CHECKPOINT}. " * is_kept
+        return SigmaviewError(
+            f"Training stopped at step {step}: the loss or its gradient was not finite, step after step. "
+            f"{kept}{'Check your loss, or lower' if self.hooks.loss else 'Lower'} lr and start with --overwrite."
+        )
 
     def _open_log(self) -> MetricsLog:
         board = self.folder / TENSORBOARD if self.state.config.tensorboard else None

@@ -55,6 +55,9 @@ def hold_early_weights(backbone: nn.Module, learned_share: float) -> None:
     for weight in backbone.parameters():
         held -= weight.numel()
         weight.requires_grad_(weight.requires_grad and held < 0)
+    for module in backbone.modules():  # a held layer keeps its running statistics too
+        if hasattr(module, "running_mean") and (own := list(module.parameters())) and not own[0].requires_grad:
+            module.eval()
 
 
 def step_unless(bad: Tensor, optimiser: torch.optim.Optimizer) -> None:
