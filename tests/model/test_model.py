@@ -104,7 +104,7 @@ def test_uncertainty_rises_under_degradation(fitted, kind):
 def test_pretrained_features_tell_flowers_from_steel_and_grow_uncertain_under_every_degradation(real_data):
     flowers, steel = (sorted((real_data / name).glob("*/*.jpg")) for name in ("flowers", "steel"))
     try:
-        model = sigmaview.fit(flowers[::7])
+        model = sigmaview.fit(flowers[::14])
     except SigmaviewError as error:
         if "could not be loaded" not in str(error):
             raise
