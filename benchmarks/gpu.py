@@ -127,9 +127,7 @@ def score_in_detail(run):
         paths = write_photos(map(Image.fromarray, load_sample_images().images), Path(folder), (side, side), count)
         settings = pretrained(run) | {"detail": 64 if run.toy else 448, "epochs": 1}
         sigmaview.fit(paths[:64], run.work / "detail", device=run.device, overwrite=True, **settings)
-        models = {
-            name: sigmaview.load(run.work / "detail", each) for name, each in (("device", run.device), ("cpu", "cpu"))
-        }
+        models = {"device": sigmaview.load(run.work / "detail", run.device), "cpu": sigmaview.load(run.work / "detail")}
         with alone():
             taken = median_seconds({name: partial(model.score, paths) for name, model in models.items()}, rounds=1)
         scores = [model.score(paths[-16:]) for model in models.values()]
@@ -140,8 +138,8 @@ def score_in_detail(run):
 def tune_speed(run):
     """At the size that `tune` takes for small images."""
     config = make_config("tune", {"size": 84} | pretrained(run))
-    source = open_images(run.data / "train").subset(range(TOY_IMAGES if run.toy else 10_000))
-    pool, steps = build_pool(source, PixelRule(config.side)), (1, 2) if run.toy else (10, 100)
+    pool = cifar_pool(run.data / "train", TOY_IMAGES if run.toy else 10_000, config.side)
+    steps = (1, 2) if run.toy else (10, 100)
     return conditions(config) | compare_steps(pool, None, config, run.device, paths_of_a_step(run), *steps, peers=[])
 
 

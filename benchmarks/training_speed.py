@@ -37,9 +37,9 @@ class Arrays(Files):
         return self.transform(Image.fromarray(self.paths[row]))
 
 
-def cifar_pool(folder, count=10_000):
+def cifar_pool(folder, count=10_000, side=32):
     source = open_images(folder)
-    return build_pool(source.subset(np.arange(min(count, len(source)))), PixelRule(32))
+    return build_pool(source.subset(np.arange(min(count, len(source)))), PixelRule(side))
 
 
 def write_photos(pictures, folder, size, count, grain=4):

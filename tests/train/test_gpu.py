@@ -82,7 +82,7 @@ def test_a_captured_run_follows_the_eager_one(settings):
     assert not any(line["skipped"] for line in fast.metrics)
 
 
-def test_an_inspection_gives_the_cpu_s_verdicts_and_boxes(tmp_path):
+def test_an_inspection_gives_the_cpu_s_verdicts_and_maps(tmp_path):
     model = sigmaview.fit(parts(60, 0), tmp_path / "m", device="cuda", **PARTS)
     model.update(good=parts(2, 3), bad=parts(2, 4, spot=True))
     new, on_cpu = np.concatenate([parts(40, 1), parts(10, 2, spot=True)]), sigmaview.load(tmp_path / "m", "cpu")
