@@ -97,6 +97,9 @@ def test_a_model_with_a_module_asks_for_it_and_leaves_the_original_alone(maps, s
 def test_a_module_that_does_not_fit_is_explained():
     with pytest.raises(SigmaviewError, match=r"cannot take \[n, 3, 32, 32\]"):
         sigmaview.fit(DIGITS, backbone=own_module(), size=32)
+    swin = timm.create_model("swin_tiny_patch4_window7_224", img_size=64, embed_dim=24, num_classes=0, global_pool="")
+    with pytest.raises(SigmaviewError, match="channels seem to come last"):
+        sigmaview.fit(DIGITS, backbone=swin, size=64)
 
 
 def test_an_own_loss_trains_as_the_same_built_in_one_and_hooks_change_nothing(tmp_path):

@@ -56,6 +56,20 @@ def test_a_frozen_run_resumes(digit_folder, frozen, tmp_path):
     assert_same_model(sigmaview.fit(digit_folder, tmp_path / "m", resume=True, **FROZEN), frozen)
 
 
+def test_a_log_that_fails_costs_no_step(digit_folder, trained, tmp_path):
+    def on_log(line):
+        epochs.append(line["epoch"])
+        raise ConnectionError
+
+    epochs = []
+    for _ in trained.metrics:
+        with pytest.raises(ConnectionError):
+            sigmaview.fit(digit_folder, tmp_path / "m", resume=True, on_log=on_log, **TINY)
+    resumed = sigmaview.fit(digit_folder, tmp_path / "m", resume=True, **TINY)
+    assert epochs == [line["epoch"] for line in resumed.metrics] == [1, 2]
+    assert_same_model(resumed, trained)
+
+
 def test_resume_names_what_changed(digit_folder, tmp_path):
     folder = shutil.copytree(digit_folder, tmp_path / "images")
     stop_once(folder, tmp_path / "m", **TINY)

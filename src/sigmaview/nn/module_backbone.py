@@ -43,6 +43,11 @@ class ModuleBackbone(nn.Module):
             raise SigmaviewError(
                 f"For 2 images the module returns {found}. It must return [n, width] or [n, width, rows, columns]."
             )
+        if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+            raise SigmaviewError(
+                f"For 2 square images the module returns {list(output.shape)}, so its channels seem to come last. "
+                "Return `output.permute(0, 3, 1, 2)`, which is [n, width, rows, columns]."
+            )
         self.width: int = output.shape[1]
         self.side = side
         self.register_buffer("outputs", torch.zeros(2, self.width))

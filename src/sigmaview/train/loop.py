@@ -95,8 +95,7 @@ class Trainer:
                             effective_rank=effective_rank(singular_values(observed.embedding)),
                             **(self.hooks.measure(self.network, done // feed.steps_an_epoch) if epoch_ended else {}),
                         )
-                        if self.hooks.on_log:
-                            self.hooks.on_log(dict(line))
+                        self._pass_on(line, done)
                         bar.set_postfix_str(f"epoch {line['epoch']:.0f}, loss {line['loss']:.4g}", refresh=False)
                 bar.update(size)
 
@@ -116,6 +115,14 @@ class Trainer:
                     raise Interrupted(f"Stopped at step {done} of {feed.total_steps}. Go on with --resume.", *signals)
         self.network.zero_grad()
         self.network.eval().requires_grad_()
+
+    def _pass_on(self, line: dict[str, float], step: int) -> None:
+        try:
+            if self.hooks.on_log:
+                self.hooks.on_log(dict(line))
+        except Exception:  # a logging service that is down should cost no training
+            self._save(step)
+            raise
 
     def _divergence(self, step: int) -> SigmaviewError:
         is_kept = self.folder.suffix == ".partial"  # a run with no `out` works in a temporary folder
