@@ -6,6 +6,7 @@ audited; the evaluations add a fifth as many test images and as many foreign one
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from measuring import save, seconds
+from measuring import by_precision, save, seconds
 from PIL import Image
 from training_speed import write_photos
 
@@ -48,6 +49,7 @@ def tasks(recipe, epochs):
     settings = {"recipe": recipe} | ({"epochs": epochs} if epochs else {})
     learning = " ".join(f"--set {name}={value}" for name, value in settings.items())
     labelled = "model --train train --test test"
+    good, bad = (str(min(Path(folder).glob("*/*"))) for folder in ("test", "foreign"))
 
     def report():
         score_to_files(
@@ -66,7 +68,9 @@ def tasks(recipe, epochs):
         "embed": ("embed model train -o out.npz", lambda: model().embed("train")),
         "score": ("score model train -o out.csv", lambda: model().score("train")),
         "report": ("score model train -o out.csv --report report.html", report),
-        "audit": (f"audit train -o audit {learning}", lambda: sigmaview.audit("train", "audit", **settings)),
+        "similar": (f"similar model {good} --in out.npz", lambda: model().similar(good, "out.npz")),
+        # A second audit into the same folder would reuse the first one's features.
+        "audit": (f"audit train -o audit {learning}", lambda: sigmaview.audit("train", "audit-2", **settings)),
         "knn": (f"eval knn {labelled}", lambda: evaluate.knn(model(), "train", "test")),
         "linear": (f"eval linear {labelled}", lambda: evaluate.linear(model(), "train", "test")),
         "finetune": (f"eval finetune {labelled}", lambda: evaluate.finetune(model(), "train", "test")),
@@ -74,6 +78,11 @@ def tasks(recipe, epochs):
         "uncertainty": (f"eval uncertainty {labelled}", lambda: evaluate.uncertainty(model(), "train", "test")),
         "export": ("export model -o model.onnx", lambda: Path("model.onnx").write_bytes(onnx_bytes(model().scorer))),
         "exported": (None, run_exported),
+        "backbone": ("export model --backbone -o backbone", lambda: model().export_backbone("backbone", True)),
+        # These change the model, so the command line has a copy of its own.
+        "update": (f"update copy --good {good} --bad {bad}", lambda: model().update(good, bad)),
+        "undo": ("undo copy", lambda: model().undo()),
+        "calibrate": ("calibrate copy test --force", lambda: model().calibrate("test", force=True)),
     }
 
 
@@ -82,6 +91,8 @@ def measure(run):
     figures = {}
     for name in run.only or known:
         arguments, in_python = known[name]
+        if name in ("backbone", "update", "undo") and run.recipe != "adapt":
+            continue
         figures[name] = {}
         if arguments and "command" in run.through:
             command = [sys.executable, "-m", "sigmaview", *arguments.split()]
@@ -92,6 +103,8 @@ def measure(run):
             if name != "fit":
                 model()
             figures[name]["python"] = seconds(in_python)
+        if name == "fit":
+            shutil.copytree("model", "copy")
         print(name, figures[name], flush=True)
     return figures
 
@@ -116,4 +129,5 @@ if __name__ == "__main__":
             open_images(cifar / "foreign" / "cifar100.parquet"), min(run.count // 5, 2000), run.size, Path("foreign")
         )
         figures = {"epochs": run.epochs, "seconds": measure(run)}
-    save(f"interfaces-{run.size}-{run.count}-{run.recipe}", figures, "CIFAR-10 and CIFAR-100, enlarged into JPEG files")
+    name = by_precision(f"interfaces-{run.size}-{run.count}-{run.recipe}")
+    save(name, figures, "CIFAR-10 and CIFAR-100, enlarged into JPEG files")
