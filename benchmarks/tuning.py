@@ -1,6 +1,6 @@
-"""What `tune` gains: python benchmarks/tuning.py DATA [race] [choice] [verdict]
+"""What `tune` gains: python benchmarks/tuning.py DATA [race] [default] [verdict]
 
-DATA holds eurosat, cifar10, flowers, steel and inspection. Run `race` on an idle machine.
+DATA holds eurosat and inspection. Run `race` on an idle machine.
 """
 
 import argparse
@@ -8,12 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from inspection import SETS, files, rates
 from measuring import save
 from PIL import Image
-from practical import manifest, read_index
 from sklearn.metrics import roc_auc_score
 
 import sigmaview
@@ -28,15 +26,8 @@ from sigmaview.runtime.allocator import keeping_freed_memory
 PEER_SECONDS, EUROSAT_SIDE = 900, 64
 
 
-def train_and_test(run, name):
-    if name == "eurosat":
-        return [open_images(next((run.data / name).glob(f"{part}*"))) for part in ("train", "test")]
-    if name == "cifar10":
-        return [open_images(run.data / name / part).subset(np.arange(3000)) for part in ("train", "test")]
-    index = read_index(run.data / name)
-    new = index["fold"] < "2"
-    parts = {"train": ~new, "test": new}
-    return [manifest(run.work / f"{part}.csv", index, rows, ["path", "label", "group"]) for part, rows in parts.items()]
+def eurosat(run):
+    return [open_images(next((run.data / "eurosat").glob(f"{part}*"))) for part in ("train", "test")]
 
 
 def fitted(train, test, **settings):
@@ -52,8 +43,8 @@ def race(run):
     """Our seconds are those of the whole `fit`, and the peer's those of its training alone."""
     import peer_tuning
 
-    sources = train_and_test(run, "eurosat")
-    figures = {"tune": fitted(*sources, recipe="tune"), "tune, 2 epochs": fitted(*sources, recipe="tune", epochs=2)}
+    sources = eurosat(run)
+    figures = {f"tune, {epochs} epochs": fitted(*sources, recipe="tune", epochs=epochs) for epochs in (10, 2)}
     train, test = (list(map(Image.fromarray, build_pool(each, PixelRule(EUROSAT_SIDE)).pixels)) for each in sources)
     backbone, seen = peer_tuning.train(make_config("tune").backbone, train, PEER_SECONDS)
     classes = classes_of(*sources)
@@ -63,11 +54,8 @@ def race(run):
     return figures | {"lightly": {"seconds": PEER_SECONDS, "epochs": seen / len(train), "knn": top1}}
 
 
-def choice(run):
-    return {
-        name: {recipe: fitted(*train_and_test(run, name), recipe=recipe) for recipe in ("adapt", "tune", "scratch")}
-        for name in ("steel", "flowers", "cifar10", "eurosat")
-    }
+def default(run):
+    return fitted(*eurosat(run), recipe="tune")
 
 
 def verdict(run):
@@ -75,7 +63,7 @@ def verdict(run):
     figures = {}
     for name in SETS:
         references, queries, defective = files(run, name)
-        tuned = sigmaview.fit(references, recipe="tune")
+        tuned = sigmaview.fit(references, recipe="tune", epochs=10)
         models = {"tune": tuned, "tune, then adapt": sigmaview.fit(references, backbone=tuned)}
         scores = {key: model.score(queries) for key, model in models.items()}
         figures[name] = {
@@ -87,7 +75,7 @@ def verdict(run):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (race, choice, verdict)}
+    parts = {part.__name__: part for part in (race, default, verdict)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
@@ -95,4 +83,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, keeping_freed_memory():
         run.work = Path(scratch)
         for part in run.parts:
-            save(f"tuning-{part}", parts[part](run), "EuroSAT, CIFAR-10, flowers, steel and the inspection sets")
+            save(f"tuning-{part}", parts[part](run), "the inspection sets" if part == "verdict" else "EuroSAT")

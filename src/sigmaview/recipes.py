@@ -27,7 +27,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         **_PRETRAINED,
         "projector_width": 1024,
         "views": {"shrink": 0.67, "min_crop": 0.25, "brightness": 0.2, "contrast": 0.2, "hue": 0.02, "grey": 0},
-        "epochs": 10,
+        "epochs": 20,
         "batch_size": 64,
         "learned_share": 0.25,
         "backbone_lr_share": 0.15,
