@@ -50,7 +50,7 @@ def fast(run):
 
 
 def paths_of_a_step(run):
-    return {"ours_eager": {"capture": False}, "ours_captured": {}, "ours": fast(run)}
+    return {"ours_eager": {}, "ours_captured": fast(run) | {"compile": False}, "ours": fast(run)}
 
 
 def conditions(config):
@@ -93,7 +93,7 @@ def speed_224(run):
 
 def trained(name, settings, run):
     source, limit = open_images(run.data / "train"), TOY_IMAGES if run.toy else None
-    settings = settings | run.changes | {"checkpoint_seconds": 60, "resume": True, "deadline": run.deadline}
+    settings = fast(run) | settings | run.changes | {"checkpoint_seconds": 60, "resume": True, "deadline": run.deadline}
     images = source.subset(range(limit)) if limit else source
     is_timed = settings["recipe"] == "scratch"
     with alone() if is_timed else nullcontext():
@@ -105,7 +105,7 @@ def long_cell(number, run):
     """One cell of the `long` study. Its records join the other results, as a study folder."""
     data = [(part, str(run.data / part)) for part in ("train", "test")]
     data += [("foreign", str(run.data / "foreign" / f"{name}.parquet")) for name in FIVE_SETS]
-    options = {"overrides": run.changes, "limits": {"all": TOY_IMAGES}} if run.toy else {}
+    options = {"overrides": fast(run) | run.changes, "limits": {"all": TOY_IMAGES} if run.toy else None}
     minutes = (run.deadline - time.monotonic()) / 60
     done = run_study("long", run.work / "long", data, shard=(number, 6), minutes=minutes, device=run.device, **options)
     if done["left"]:
@@ -155,7 +155,7 @@ def training_runs():
     for epochs in (10, 100):  # meant to take about 30 seconds and 5 minutes; each result records its time
         yield (
             f"scratch-{epochs}-epochs",
-            {"recipe": "scratch", "backbone": "resnet18", "batch_size": 256, "epochs": epochs},
+            {"recipe": "scratch", "backbone": "resnet18", "batch_size": 256, "epochs": epochs, "compile": epochs > 10},
         )
     yield from (paper(*variant, seed) for seed in (1, 2) for variant in variants)
     for (loss, space), prior, draws in itertools.product(variants[:4], ("normal", "mixture"), (12, 1)):

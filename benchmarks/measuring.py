@@ -16,7 +16,6 @@ from sigmaview.kernels.precision import uses_bf16
 from sigmaview.runtime.device import CPU, describe_hardware
 from sigmaview.runtime.files import replacing
 
-os.environ.setdefault("SIGMAVIEW_DEVICE", "cpu")  # a benchmark uses a GPU only where it names one
 RESULTS = Path(__file__).parent / "results"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()  # macOS has no affinity
 FIVE_SETS = ("textures", "tinyimagenet_crop", "tinyimagenet_resize", "places_crop", "places_resize")

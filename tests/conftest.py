@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -7,9 +6,6 @@ from samples import FROZEN, PARTS, TINY, images, parts, write_folder
 
 import sigmaview
 from sigmaview.cli.main import main
-
-# Only the tests marked gpu use one, unless this variable names another device for the rest.
-os.environ.setdefault("SIGMAVIEW_DEVICE", "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -103,8 +103,8 @@ class Config:
     patch_bank_size: Annotated[int, Field(ge=0, le=500_000)] = 16_384
 
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: bool | None = None
-    capture: bool | None = None
+    compile: bool = False
+    capture: bool = False
     storage: Literal["auto", "memory", "disk", "stream"] = "auto"
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 300.0
     tensorboard: bool = False

@@ -27,7 +27,7 @@ class _Estimator(BaseEstimator):
         model: Model | str | Path | None = None,
         recipe: str = "adapt",
         settings: dict[str, Any] | None = None,
-        device: str = "auto",
+        device: str = "cpu",
     ) -> None:
         self.model, self.recipe, self.settings, self.device = model, recipe, settings, device
 
@@ -69,7 +69,7 @@ class Detector(OutlierMixin, _Estimator):
         model: Model | str | Path | None = None,
         recipe: str = "adapt",
         settings: dict[str, Any] | None = None,
-        device: str = "auto",
+        device: str = "cpu",
         false_alarms: float = DEFAULT_RATE,
     ) -> None:
         super().__init__(model, recipe, settings, device)

@@ -12,6 +12,7 @@ from samples import TINY, as_arguments, images, write_folder
 
 from sigmaview.jobs import demo
 from sigmaview.model.places import BOX_COLUMNS
+from sigmaview.runtime.device import note_idle_gpu
 
 COLUMNS = ["id", "score", "p_value", "foreign", "uncertainty", "status", "reason", *BOX_COLUMNS]
 
@@ -184,3 +185,10 @@ def test_a_quiet_command_ends_with_nothing_on_standard_error(frozen, monkeypatch
     monkeypatch.setenv("SIGMAVIEW_QUIET", "1")
     ended = subprocess.run([sys.executable, "-m", "sigmaview", "info", frozen.folder], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "") and "test_vit" in ended.stdout
+
+
+def test_an_idle_gpu_is_pointed_out_once(command, trained, batch, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    note_idle_gpu.cache_clear()
+    runs = [command("score", trained.folder, batch, "-o", tmp_path / "s.csv")[2] for _ in range(2)]
+    assert ["--device cuda" in errors for errors in runs] == [True, False]

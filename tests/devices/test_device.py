@@ -7,7 +7,7 @@ import torch
 from torch.backends import cuda, cudnn, mkldnn, mps
 
 from sigmaview.errors import SigmaviewError
-from sigmaview.runtime.device import CPU, default_device, find_device, true_float32
+from sigmaview.runtime.device import CPU, find_device, gpu_hint, true_float32
 
 HOSTS = {
     "untouched": lambda: None,
@@ -97,33 +97,10 @@ def test_a_missing_device_is_refused_with_its_cause(monkeypatch, name, built, cu
     assert "\n" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    ("gpus", "apple", "processes", "said"),
-    [
-        (0, False, 1, ""),
-        (0, True, 1, "--device mps"),
-        (2, False, 2, "--device cuda"),
-        (1, False, 1, "no NVIDIA driver"),
-    ],
-)
-def test_auto_stays_on_the_cpu_beside_an_untried_or_broken_gpu_and_says_so_once(
-    monkeypatch, capsys, gpus, apple, processes, said
-):
-    monkeypatch.delenv("SIGMAVIEW_DEVICE")
-    monkeypatch.setenv("WORLD_SIZE", str(processes))
-    monkeypatch.setattr(cuda, "is_built", lambda: True)
+@pytest.mark.parametrize(("gpus", "apple", "advice"), [(1, False, "cuda"), (0, True, "mps"), (0, False, None)])
+def test_the_hint_names_an_idle_gpu(monkeypatch, gpus, apple, advice):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "current_device", no_driver)
+    monkeypatch.setattr(torch.cuda, "is_available", no_driver)
     monkeypatch.setattr(mps, "is_available", lambda: apple)
-    default_device.cache_clear()
-    assert find_device("auto") == find_device("auto") == CPU
-    default_device.cache_clear()
-    notes = capsys.readouterr().err
-    assert said in notes and len(notes.splitlines()) == bool(said)
-
-
-def test_the_variable_replaces_auto_alone(monkeypatch):
-    monkeypatch.setenv("SIGMAVIEW_DEVICE", "abacus")
-    assert find_device("cpu") == CPU
-    with pytest.raises(SigmaviewError, match="abacus"):
-        find_device("auto")
+    assert f"--device {advice}" in gpu_hint(CPU) if advice else gpu_hint(CPU) is None
+    assert gpu_hint(torch.device("cuda")) is None

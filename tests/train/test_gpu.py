@@ -7,7 +7,7 @@ from steps import make_inputs, make_step
 import sigmaview
 from sigmaview.config import with_settings
 from sigmaview.errors import Interrupted
-from sigmaview.train.acceleration import CapturedStep, accelerate
+from sigmaview.train.acceleration import accelerate
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -62,12 +62,6 @@ def test_a_model_from_the_gpu_keeps_its_false_alarm_rate_on_the_cpu(precision, t
     assert np.mean(there != here) < 0.01 and 0.01 < here.mean() < 0.1
 
 
-def test_the_gpu_and_the_captured_step_are_the_defaults(monkeypatch):
-    monkeypatch.delenv("SIGMAVIEW_DEVICE")
-    assert sigmaview.fit(images("training")[:100], **FROZEN).device.type == "cuda"
-    assert isinstance(accelerate(*make_step(CUDA)), CapturedStep)
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,9 +75,9 @@ def test_the_gpu_and_the_captured_step_are_the_defaults(monkeypatch):
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_a_default_run_follows_the_eager_one(settings):
+def test_a_captured_run_follows_the_eager_one(settings):
     settings = {"recipe": "paper-cifar10", "epochs": 2, "batch_size": 32, "device": "cuda"} | settings
-    fast, eager = (sigmaview.fit(images("training")[:300], capture=capture, **settings) for capture in (None, False))
+    fast, eager = (sigmaview.fit(images("training")[:300], capture=capture, **settings) for capture in (True, False))
     assert fast.metrics[-1]["loss"] == pytest.approx(eager.metrics[-1]["loss"], rel=0.05)
     assert not any(line["skipped"] for line in fast.metrics)
 

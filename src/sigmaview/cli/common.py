@@ -10,7 +10,7 @@ import typer
 from sigmaview.errors import SigmaviewError
 from sigmaview.runtime.console import printable
 
-Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps. auto takes CUDA where there is one.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that is not one of sigmaview's results.")]
 ImagesArgument = Annotated[str, typer.Argument(metavar="IMAGES", help="A folder, CSV manifest, Parquet, tar or array.")]
 FalseAlarms = Annotated[float, typer.Option(help="The share of normal images that may be flagged.")]

@@ -42,7 +42,7 @@ def knn(
     test: Test,
     neighbours: Annotated[int, typer.Option(help="How many training images vote.")] = 20,
     temperature: Annotated[float, typer.Option(help="A vote weighs exp(cosine / temperature).")] = 0.07,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Accuracy of a weighted vote among the nearest training images."""
@@ -60,7 +60,7 @@ def linear(
     lr: Rate = 1e-2,
     validation: Annotated[float, typer.Option(help="The share that chooses the epoch; 0 takes the last.")] = 0.2,
     seed: Seed = 0,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Accuracy of a linear layer on frozen embeddings. On other data, this is the transfer protocol."""
@@ -81,7 +81,7 @@ def finetune(
     lr: Rate = 1e-3,
     backbone_lr: Annotated[float, typer.Option(help="The network's first learning rate.")] = 1e-4,
     seed: Seed = 0,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Accuracy after fine-tuning a copy of the whole network on a few labels."""
@@ -100,7 +100,7 @@ def inspection(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="With test/good, test/DEFECT, ground_truth/.")],
     false_alarms: FalseAlarms = 0.05,
     report: Annotated[Path | None, typer.Option(help="An .html page with the curves and the worst mistakes.")] = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -124,7 +124,7 @@ def ood(
     odin_epsilon: Annotated[float, typer.Option(help="ODIN's step, for pixels from 0 to 1.")] = 0.0014,
     odin_temperature: Annotated[float, typer.Option(help="ODIN's temperature.")] = 1000.0,
     seed: Seed = 0,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """AUROC and FPR95 of each detector on each foreign set."""
@@ -146,7 +146,7 @@ def uncertainty(
     column: Annotated[str | None, typer.Option(help="A test column to rank against; human_entropy if present.")] = None,
     degraded: Annotated[int, typer.Option(help="How many test images to degrade.")] = 1000,
     seed: Seed = 0,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """How uncertainty and sigma relate to mistakes, to degraded images and to a column of the test set."""

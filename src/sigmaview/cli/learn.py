@@ -29,7 +29,7 @@ def _given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
 @keeping_freed_memory()
 def demo(
     out: Annotated[Path, typer.Option("-o", "--out", help="The folder to write.")] = Path("sigmaview-demo"),
-    device: Device = "auto",
+    device: Device = "cpu",
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -53,7 +53,7 @@ def fit(
     region: Annotated[str | None, typer.Option(help="A mask image: white is inspected, black is ignored.")] = None,
     epochs: int | None = None,
     seed: int | None = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model or an unfinished run.")] = False,
     assignments: Set = None,
@@ -86,7 +86,7 @@ def audit(
     recipe: Recipe = "adapt",
     backbone: Backbone = None,
     size: Size = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     overwrite: Overwrite = False,
     assignments: Set = None,
     as_json: Json = False,

@@ -25,7 +25,7 @@ def serve(
     max_megabytes: Annotated[float, typer.Option(min=0, help="The largest file.")] = Limits.megabytes,
     max_megapixels: Annotated[float, typer.Option(min=0, help="The largest image.")] = Limits.megapixels,
     max_queue: Annotated[int, typer.Option(min=1, help="The most requests that may wait.")] = Limits.queue,
-    device: Device = "auto",
+    device: Device = "cpu",
     precision: Precision = None,
 ) -> None:
     """Score images over HTTP: POST an image file to /score."""

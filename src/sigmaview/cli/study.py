@@ -36,7 +36,7 @@ def run(
     ] = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run every Nth cell, from the Ith.")] = "1/1",
     minutes: Annotated[float | None, typer.Option(min=0, help="Save and stop after this long.")] = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Train and evaluate the cells that are not done yet."""

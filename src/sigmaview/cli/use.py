@@ -27,7 +27,7 @@ def score(
     maps: Annotated[Path | None, typer.Option(help="A folder for each image's map, mask and boxes.")] = None,
     fail: Annotated[bool, typer.Option("--fail-on-flagged", help="Exit with 1 if any image is foreign.")] = False,
     references: Annotated[str | None, typer.Option(help="The images of `fit`, for the report, if they moved.")] = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     precision: Precision = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -54,7 +54,7 @@ def embed(
     folder: ModelArgument,
     images: ImagesArgument,
     out: Annotated[Path, typer.Option("-o", "--out", help="The .parquet or .npz file to write.")],
-    device: Device = "auto",
+    device: Device = "cpu",
     precision: Precision = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -77,7 +77,7 @@ def similar(
     among: Annotated[str, typer.Option("--in", help="Images, or a file that `embed` wrote with this model.")],
     count: Annotated[int, typer.Option("-k", "--count", help="How many to list for each.")] = 10,
     out: Annotated[Path | None, typer.Option("-o", "--out", help="A .csv file to write too.")] = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -109,7 +109,7 @@ def calibrate(
     force: Annotated[
         bool, typer.Option("--force", help="Keep odd images, and accept a set that blinds the model.")
     ] = False,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Set a new threshold from images known to be normal."""
@@ -124,7 +124,7 @@ def update(
     folder: ModelArgument,
     good: Annotated[list[str] | None, typer.Option(help="Good images that were flagged. Repeat it for more.")] = None,
     bad: Annotated[list[str] | None, typer.Option(help="Images of real defects. Repeat it for more.")] = None,
-    device: Device = "auto",
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Feed mistakes back, without the original images."""
@@ -139,7 +139,7 @@ def update(
 
 def undo(folder: ModelArgument, as_json: Json = False) -> None:
     """Take back the last update or calibrate."""
-    model = sigmaview.load(folder, "cpu")
+    model = sigmaview.load(folder)
     changes = model.scorer.changes
     model.undo()
     show(model.info(), as_json, [f"Took back the {changes[-1]}."])
@@ -158,7 +158,7 @@ def export(
     from sigmaview.jobs.outputs import check_outputs, writing
     from sigmaview.model.export import onnx_bytes
 
-    model = sigmaview.load(folder, "cpu")
+    model = sigmaview.load(folder)
     if backbone:
         model.export_backbone(out, overwrite)
         opening = f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
@@ -176,5 +176,5 @@ def export(
 
 def info(folder: ModelArgument, as_json: Json = False) -> None:
     """Describe a model."""
-    model = sigmaview.load(folder, "cpu")
+    model = sigmaview.load(folder)
     show(model.info(), as_json, model.summary())

@@ -28,7 +28,7 @@ from sigmaview.model.extractor import FeatureExtractor
 from sigmaview.nn import Network
 from sigmaview.nn.backbones import Brought
 from sigmaview.runtime.console import aside, note
-from sigmaview.runtime.device import find_device
+from sigmaview.runtime.device import CPU, find_device
 
 BANK_SIZE = 2000
 
@@ -41,7 +41,7 @@ def audit(
     model: Model | str | Path | None = None,
     false_alarms: float | None = None,
     recipe: str | Path = "adapt",
-    device: str | torch.device = "auto",
+    device: str | torch.device = CPU,
     overwrite: bool = False,
     **settings: Any,
 ) -> Audit:

@@ -55,7 +55,7 @@ def _bring(backbone: Any) -> tuple[dict[str, Any], dict[str, Any], Brought | Non
     if isinstance(backbone, Model):
         return _from_model(backbone)
     if isinstance(backbone, str | Path) and is_model(Path(backbone)) and not _is_name(backbone):
-        return _from_model(load(backbone, "cpu"))
+        return _from_model(load(backbone))
     if isinstance(backbone, str | Path) and (Path(backbone) / "config.json").is_file() and not _is_name(backbone):
         return _from_timm(f"local-dir:{backbone}")
     if backbone == MODULE:

@@ -23,7 +23,7 @@ from sigmaview.jobs.split import Split, split_images
 from sigmaview.model import Model, load
 from sigmaview.model.origins import remember_origin
 from sigmaview.nn import Network
-from sigmaview.runtime.device import autocast, find_device, true_float32
+from sigmaview.runtime.device import CPU, autocast, find_device, note_idle_gpu, true_float32
 from sigmaview.runtime.processes import on_first, process_group
 from sigmaview.train.checkpoint import TrainState
 from sigmaview.train.feed import Feed
@@ -37,7 +37,7 @@ def fit(
     out: str | Path | None = None,
     *,
     recipe: str | Path = "adapt",
-    device: str | torch.device = "auto",
+    device: str | torch.device = CPU,
     region: Images | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -102,6 +102,7 @@ def _fingerprint(source: ImageSource, mask: np.ndarray | None) -> str:
 def isolated(config: Config, device: torch.device) -> Iterator[None]:
     """The caller's random state, gradient mode and precision neither reach the run nor are changed by it."""
     check_can_train(config, device)
+    note_idle_gpu(device)
     with explained_shortages(), torch.random.fork_rng([]), torch.enable_grad(), autocast(device, False), true_float32():
         torch.default_generator.manual_seed(config.seed)
         yield

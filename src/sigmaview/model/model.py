@@ -22,7 +22,7 @@ from sigmaview.model.scorer import Scorer
 from sigmaview.model.similar import find_similar
 from sigmaview.model.updating import updated
 from sigmaview.runtime.console import note_once
-from sigmaview.runtime.device import find_device
+from sigmaview.runtime.device import CPU, find_device
 
 
 class Distribution(NamedTuple):
@@ -147,7 +147,7 @@ class Model:
 
 def load(
     folder: str | Path,
-    device: str | torch.device = "auto",
+    device: str | torch.device = CPU,
     precision: str | None = None,
     backbone: torch.nn.Module | None = None,
 ) -> Model:

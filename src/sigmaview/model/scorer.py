@@ -18,7 +18,7 @@ from sigmaview.model.extractor import FeatureExtractor, tints
 from sigmaview.model.record import ModelRecord
 from sigmaview.model.results import Results, noting_faults
 from sigmaview.runtime.console import note_once, progress
-from sigmaview.runtime.device import CPU, autocast, detector_device, true_float32
+from sigmaview.runtime.device import CPU, autocast, detector_device, note_idle_gpu, true_float32
 from sigmaview.runtime.processes import from_each, rank, world_size
 
 # As a share of the calibration scores' interquartile range, this is about four times the spread that bf16 causes.
@@ -90,6 +90,7 @@ class Scorer:
     ) -> Iterator[Results]:
         chosen = {name: self.detector(name) for name in detectors}
         thresholds = {} if rate is None else {name: self.calibrations[name].threshold(rate) for name in chosen}
+        note_idle_gpu(self.extractor.device)
         share, processes = self.extractor.batch_size, world_size()
         own_rows = (rows[rank() * share :][:share] for rows in row_batches(len(source), share * processes))
         with progress("Scoring" if chosen else "Embedding", len(source)) as bar:

@@ -19,14 +19,10 @@ _float32_lock, _float32_users, _float32_undo = threading.Lock(), 0, ExitStack()
 
 
 def find_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = os.environ.get("SIGMAVIEW_DEVICE") or name
-    if name == "auto":
-        return default_device()
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise SigmaviewError(f"{name!r} is not the name of a device. Use auto, cpu, cuda, cuda:N or mps.") from None
+        raise SigmaviewError(f"{name!r} is not the name of a device. Use cpu, cuda, cuda:N or mps.") from None
     try:
         if device.type in ("cuda", "mps") and not getattr(torch.backends, device.type).is_built():
             raise RuntimeError(f"torch {torch.__version__} was built without {device.type.upper()}")
@@ -43,19 +39,18 @@ def find_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def gpu_hint(device: torch.device) -> str | None:
+    """Say how to use a GPU that stands idle. `device_count` asks NVML, where `is_available` would initialise CUDA."""
+    if device.type != "cpu":
+        return None
+    name = "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else None
+    return name and f"Running on the CPU. To use this machine's GPU, add --device {name} (GPU paths are untried)."
+
+
 @cache
-def default_device() -> torch.device:
-    """A working CUDA device, for a single process. Other GPU paths have never run on one, so they must be asked for."""
-    # `device_count` asks NVML, where `is_available` would initialise CUDA.
-    gpu = "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else None
-    if gpu == "cuda" and int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        try:
-            return find_device(gpu)
-        except SigmaviewError as refusal:
-            note(f"Running on the CPU. {str(refusal).removesuffix(' Use --device cpu.')}")
-    elif gpu:
-        note(f"Running on the CPU. To use a GPU, add --device {gpu}, which is untried on a setup like this.")
-    return CPU
+def note_idle_gpu(device: torch.device) -> None:
+    if hint := gpu_hint(device):
+        note(hint)
 
 
 def memory_format(device: torch.device) -> torch.memory_format:

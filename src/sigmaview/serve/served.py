@@ -30,7 +30,7 @@ class Served:
 
     model: Model
 
-    def __init__(self, folder: Path, rate: float, device: str = "auto", precision: str | None = None) -> None:
+    def __init__(self, folder: Path, rate: float, device: str = "cpu", precision: str | None = None) -> None:
         self.folder, self.rate, self._device, self._precision = folder, rate, device, precision
         self.loads, self._watching = 0, threading.Lock()
         self.reload_error: str | None = None

@@ -40,7 +40,7 @@ def run_study(
     limits: Mapping[str, int] | None = None,
     shard: tuple[int, int] = (1, 1),
     minutes: float = math.inf,
-    device: str = "auto",
+    device: str = "cpu",
 ) -> dict[str, int]:
     """Return how many cells this shard has, and how many of them were done before, were done now, and are left."""
     deadline = time.monotonic() + 60 * minutes

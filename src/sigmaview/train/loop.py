@@ -63,7 +63,7 @@ class Trainer:
     def run(self) -> None:
         """Train to the last step. A signal, or the deadline, saves the state and raises Interrupted."""
         config, feed, first = self.state.config, self.feed, self.state.step
-        advance = accelerate(self.step, config, feed.total_steps - first)
+        advance = accelerate(self.step, config)
         warmup = min(round(config.warmup_epochs * feed.steps_an_epoch), feed.total_steps // 2)
         if not config.frozen and 2 * len(feed.rows) < config.backbone_warmup_images:
             note(
