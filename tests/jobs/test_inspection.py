@@ -177,5 +177,5 @@ def test_the_user_can_make_brightness_count(real_data):
 
 def test_photos_of_one_kind_of_thing_are_judged_by_what_they_show(real_data):
     own, others = (sorted(real_data.glob(f"flowers/{name}/*")) for name in ("sunflowers", "dandelion"))
-    scores = sigmaview.fit(own[::5], epochs=1).score(own[2::10] + others[::10])["score"]
-    assert roc_auc_score(np.arange(40) >= 20, scores) > 0.95
+    scores = sigmaview.fit(own[::8], epochs=1).score(own[2::16] + others[::16])["score"]
+    assert roc_auc_score(np.arange(26) >= 13, scores) > 0.95

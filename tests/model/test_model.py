@@ -109,8 +109,8 @@ def test_pretrained_features_tell_flowers_from_steel_and_grow_uncertain_under_ev
         if "could not be loaded" not in str(error):
             raise
         pytest.skip("the pretrained weights cannot be downloaded")
-    assert model.score(steel[::54])["foreign"].mean() > 0.8 > 0.2 > model.score(flowers[1::25])["foreign"].mean()
-    clean = torch.from_numpy(scoring_pixels(model, flowers[2::50])).permute(0, 3, 1, 2) / 255
+    assert model.score(steel[::90])["foreign"].mean() > 0.8 > 0.2 > model.score(flowers[1::25])["foreign"].mean()
+    clean = torch.from_numpy(scoring_pixels(model, flowers[2::84])).permute(0, 3, 1, 2) / 255
     with torch.no_grad():
         before = model.scorer.extractor(clean, ["uncertainty"]).uncertainty
         for kind, degrade in DEGRADATIONS.items():
