@@ -1,10 +1,9 @@
 """What `tune` gains: python benchmarks/tuning.py DATA [race] [default] [verdict]
 
-DATA holds eurosat and inspection. Run `race` on an idle machine.
+DATA holds eurosat and inspection. Run `race` and `default` on an idle machine.
 """
 
 import argparse
-import tempfile
 import time
 from pathlib import Path
 
@@ -80,7 +79,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
     run = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, keeping_freed_memory():
-        run.work = Path(scratch)
+    with keeping_freed_memory():
         for part in run.parts:
             save(f"tuning-{part}", parts[part](run), "the inspection sets" if part == "verdict" else "EuroSAT")
