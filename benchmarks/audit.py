@@ -73,7 +73,7 @@ def cleanlab_label_scores(embeddings, labels):
     )
     for strength in (1, 10, 100):
         chances = cross_val_predict(
-            LogisticRegression(C=strength, max_iter=500), embeddings, numbers, method="predict_proba"
+            LogisticRegression(alpha=1 / strength, max_iter=500), embeddings, numbers, method="predict_proba"
         )
         scores[f"logistic C={strength}"] = get_label_quality_scores(numbers, chances)
     return scores

@@ -34,7 +34,7 @@ def test_the_probe_is_as_accurate_as_logistic_regression():
     labels = torch.arange(6000) % 10
     x = 0.2 * torch.randn(10, 128, generator=generator)[labels] + torch.randn(6000, 128, generator=generator) + 1
     probe = train_probe(x[:4000], labels[:4000], 10, ProbeOptions())
-    theirs = LogisticRegression(C=10, max_iter=500).fit(normalize(x[:4000]), labels[:4000])
+    theirs = LogisticRegression(alpha=0.1, max_iter=500).fit(normalize(x[:4000]), labels[:4000])
     ours = classification.accuracy([probe(x[4000:])], labels[4000:])["top1"]
     assert 0.5 < ours < 0.95
     assert ours == pytest.approx(theirs.score(normalize(x[4000:]), labels[4000:]), abs=0.015)
