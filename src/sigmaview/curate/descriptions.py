@@ -1,6 +1,5 @@
 """All that an audit needs of an image. It depends on no other image, so it can be kept for the next audit."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,11 +15,13 @@ from sigmaview.curate.memo import Memo, Table
 from sigmaview.data import OK, ImageSource, PixelRule, read_batches, row_batches
 from sigmaview.data.decode.encoded import FilePart, RawImage, Unreadable, open_encoded
 from sigmaview.data.sources.memory import content_of
+from sigmaview.data.sources.source import digest
 from sigmaview.kernels.matmul import inner_products
 from sigmaview.kernels.search import sample_rows
 from sigmaview.model.extractor import FeatureExtractor
 from sigmaview.runtime.console import progress
 from sigmaview.runtime.device import CPU
+from sigmaview.views.colour import luminance
 from sigmaview.views.geometry import resize
 
 THUMBNAIL_SIDE = 48
@@ -86,7 +87,7 @@ class Describer:
             "statistics": features.need("statistics"),
             "extremes": normalize(torch.cat([patches.amax(dim=1), patches.amin(dim=1)], dim=1).float()),
         }
-        thumbnails = resize(quality.grey(plain)[:, None], THUMBNAIL_SIDE, THUMBNAIL_SIDE)[:, 0]
+        thumbnails = resize(luminance(plain), THUMBNAIL_SIDE, THUMBNAIL_SIDE)[:, 0]
         thumbnails -= thumbnails.amin(dim=(1, 2), keepdim=True)  # stretched, so that a faint picture keeps its detail
         thumbnails *= 255 / thumbnails.amax(dim=(1, 2), keepdim=True).clamp(min=1)
         digests = b"".join(_key(frame.tobytes())[:8] for frame in pixels.numpy())
@@ -101,10 +102,7 @@ class Describer:
 
 
 def _key(*parts: str | bytes) -> bytes:
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
-    return state.digest()[: Memo.KEY_BYTES]
+    return bytes.fromhex(digest(parts))[: Memo.KEY_BYTES]
 
 
 def _key_of(raw: RawImage, altered: bool) -> bytes:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from sigmaview.views.colour import luminance
 from sigmaview.views.geometry import resize
 
 # In grey levels. Open sea and clear sky are nearly flat too, but they have a colour.
@@ -17,13 +18,9 @@ BLURRED_SPREADS, FEWEST_IN_A_CLASS = 2.5, 20
 ROUNDING = 0.05
 
 
-def grey(images: Tensor) -> Tensor:
-    return 0.299 * images[:, 0] + 0.587 * images[:, 1] + 0.114 * images[:, 2]
-
-
 def measure(images: Tensor, sizes: Tensor) -> dict[str, Tensor]:
     """Take float [n, 3, s, s] images from 0 to 255, and their own heights and widths."""
-    light, small = grey(images), resize(images, 32, 32)
+    light, small = luminance(images)[:, 0], resize(images, 32, 32)
     sides, sharpness = sizes.amin(dim=1).clamp(16, max(16, images.shape[-1])), torch.empty(len(images))
     for side in sides.unique().tolist():  # an image that was enlarged for the network is judged at its own size
         sharpness[sides == side] = _sharpness(interpolate(light[sides == side, None], side, mode="bicubic"))
