@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import FROZEN, PARTS, TINY, images, parts, write_folder
+from samples import CRITIC_WIDTH, FROZEN, PARTS, TINY, images, parts, write_folder
 
 import sigmaview
 from sigmaview.cli.main import main
@@ -21,6 +21,13 @@ def real_data():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SIGMAVIEW_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def narrow_critics():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sigmaview.train.mine.HIDDEN", CRITIC_WIDTH)
         yield
 
 

@@ -16,6 +16,7 @@ TINY = {
     "projector_width": 32,
     "views": {"count": 2, "shrink": 1, "min_crop": 0.6, "flip": False},
 }
+CRITIC_WIDTH = 16  # at their real width, MINE's critics make a checkpoint of 100 MB
 # A frozen random transformer takes the same path as a pretrained one, and needs no download.
 FROZEN = {
     "recipe": "adapt",

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 import simulator
 import torch
-from samples import FROZEN, TINY, images
+from samples import CRITIC_WIDTH, FROZEN, TINY, images
 from steps import make_inputs, make_step
 from torch.nn import functional
 
 import sigmaview
 from sigmaview.config import with_settings
 from sigmaview.errors import Interrupted
+from sigmaview.train import mine
 from sigmaview.train.acceleration import accelerate
 
 DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
@@ -137,6 +138,7 @@ PLANTED = {
 
 if __name__ == "__main__":
     simulator.install(DEVICE)
+    mine.HIDDEN = CRITIC_WIDTH
     uses = [fit_and_resume, fit_frozen, load_and_score, score_in_bf16, calibrate, audit]
     uses += [knn, linear, finetune, ood, uncertainty] + ([captured_step] if DEVICE == "cuda" else [])
     scenarios = {use.__name__: use for use in uses}

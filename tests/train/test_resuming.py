@@ -8,14 +8,15 @@ import time
 
 import pytest
 import torch
-from samples import FROZEN, TINY, as_arguments
+from samples import CRITIC_WIDTH, FROZEN, TINY, as_arguments
 
 import sigmaview
 from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.model import folder_swap
 from sigmaview.recipes import RECIPES
 
-LONGER = TINY | {"epochs": 4, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
+LONGER = TINY | {"epochs": 6, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
+COMMAND_LINE = f"import sigmaview.train.mine as mine; mine.HIDDEN = {CRITIC_WIDTH}; import sigmaview.__main__"
 
 
 def stop_once(folder, out, **settings):
@@ -35,7 +36,7 @@ def left_alone(digit_folder):
 
 def test_signals_and_kills_change_no_bit(digit_folder, left_alone, tmp_path):
     checkpoint, moments = tmp_path / "m.partial" / "checkpoint.safetensors", random.Random(0)
-    arguments = [sys.executable, "-m", "sigmaview", "fit", digit_folder, "-o", tmp_path / "m", "--resume"]
+    arguments = [sys.executable, "-c", COMMAND_LINE, "fit", digit_folder, "-o", tmp_path / "m", "--resume"]
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGTERM):
         before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else None
         run = subprocess.Popen([*arguments, *as_arguments(LONGER)], stderr=subprocess.PIPE, text=True)

@@ -17,7 +17,7 @@ LEARNING_RATE = 3e-4
 class InformationEstimator(nn.Module):
     """One statistics network with its own optimiser. Estimates above ln(batch size) are unreliable."""
 
-    def __init__(self, x_width: int, y_width: int, hidden: int = HIDDEN, device: torch.device | None = None) -> None:
+    def __init__(self, x_width: int, y_width: int, hidden: int, device: torch.device | None = None) -> None:
         super().__init__()
         # The first layer is split, so that true and shuffled pairs share its two halves.
         self.from_x, self.from_y = nn.Linear(x_width, hidden), nn.Linear(y_width, hidden, bias=False)
@@ -54,7 +54,7 @@ class InformationMeter(nn.Module):
     def __init__(self, view_width: int, h_width: int, z_width: int, device: torch.device) -> None:
         super().__init__()
         widths = [(view_width, h_width), (h_width, h_width), (h_width, z_width), (z_width, z_width)]
-        self.estimators = [InformationEstimator(*pair, device=device) for pair in widths]
+        self.estimators = [InformationEstimator(*pair, HIDDEN, device) for pair in widths]
         self.registered = nn.ModuleList(self.estimators)
 
     def update(self, observed: Observed, own: slice) -> dict[str, Tensor]:
