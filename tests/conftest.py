@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from samples import CRITIC_WIDTH, FROZEN, PARTS, TINY, images, parts, write_fold
 
 import sigmaview
 from sigmaview.cli.main import main
+
+gc.set_threshold(200_000)  # as the command line does: torch's lasting objects make each collection slow
 
 
 @pytest.fixture(scope="session")

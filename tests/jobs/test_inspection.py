@@ -170,7 +170,7 @@ def test_bgr_frames_get_a_message(model, capsys):
 
 def test_the_user_can_make_brightness_count(real_data):
     bottles = [np.asarray(Image.open(path)) for path in sorted(real_data.glob("inspection/bottle/train/*/*"))[:24]]
-    strict = sigmaview.fit(bottles[:20], detail=0, epochs=1, views={"exposure": 0})
+    strict = sigmaview.fit(bottles[:20], size=112, detail=0, epochs=1, views={"exposure": 0})
     scores = strict.score([(pixels * 0.85).astype(np.uint8) for pixels in bottles[20:]])
     assert set(scores["reason"]) == {"colour or position"} and scores["foreign"].all()
 

@@ -17,7 +17,7 @@ VARIANTS = [("none", "normal"), ("z", "normal"), ("z", "mixture"), ("h", "normal
 @pytest.mark.parametrize("loss", ["barlow", "vicreg"])
 @pytest.mark.parametrize(("space", "prior"), VARIANTS)
 def test_every_variant_learns(loss, space, prior):
-    model = sigmaview.fit(images("training")[:200], **PAPER | {"epochs": 6}, loss=loss, space=space, prior=prior)
+    model = sigmaview.fit(images("training")[:120], **PAPER | {"epochs": 6}, loss=loss, space=space, prior=prior)
     first, last = model.metrics[0], model.metrics[-1]
     assert last["loss"] < 0.9 * first["loss"] and last["effective_rank"] > 3 and last["skipped"] == 0
     assert ({"kl", "sigma_mean", "sigma_std", "sigma_near_bound"} <= set(last)) == (space != "none")

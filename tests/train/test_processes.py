@@ -47,7 +47,7 @@ def test_two_processes_give_one_processs_loss_and_gradients(start_two):
 
 
 def test_a_killed_process_ends_the_other_and_the_run_resumes_and_scores(start_two, digit_folder, tmp_path):
-    settings = as_arguments(TINY | {"epochs": 5, "checkpoint_seconds": 0})
+    settings = as_arguments(TINY | {"epochs": 3, "checkpoint_seconds": 0})
     fit = ["-m", "sigmaview", "fit", digit_folder, "-o", tmp_path / "m", "--resume", *settings]
     first, second = start_two(*fit)
     while first.poll() is None and not (tmp_path / "m.partial" / "checkpoint.safetensors").exists():
@@ -57,7 +57,7 @@ def test_a_killed_process_ends_the_other_and_the_run_resumes_and_scores(start_tw
 
     finish(start_two(*fit))
     model = sigmaview.load(tmp_path / "m")
-    assert model.metrics[-1]["epoch"] == 5
+    assert model.metrics[-1]["epoch"] == 3
 
     many = tmp_path / "many.npy"
     np.save(

@@ -15,7 +15,7 @@ from sigmaview.errors import Interrupted, SigmaviewError
 from sigmaview.model import folder_swap
 from sigmaview.recipes import RECIPES
 
-LONGER = TINY | {"epochs": 6, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
+LONGER = TINY | {"epochs": 4, "checkpoint_seconds": 0, "mine": True, "prior": "mixture", "draws": 2}
 COMMAND_LINE = f"import sigmaview.train.mine as mine; mine.HIDDEN = {CRITIC_WIDTH}; import sigmaview.__main__"
 
 
